@@ -1,0 +1,1 @@
+"""From files to batches: the corpus, packing, and rows addressed by step."""

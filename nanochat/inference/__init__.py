@@ -1,0 +1,1 @@
+"""From a model to text: sampling, the batching engine and the calculator."""

@@ -1,0 +1,1 @@
+"""The GPT, and its fast paths, each beside a plain twin."""

@@ -1,0 +1,1 @@
+"""AdamW and Muon, and the sharding that spreads them over ranks."""

@@ -1,0 +1,27 @@
+"""Failures that we expect. Each ends in one message, without a traceback; anything else is a bug."""
+
+
+class RunError(Exception):
+    """The world failed us: a download, a disk, a diverging loss. The message says what to do."""
+
+    exit_code = 1
+    label = "error"
+    echo = False  # another rank prints the same message, so this one only exits
+
+
+class UserError(RunError):
+    """Bad input. The message names the file or flag, and the remedy."""
+
+    exit_code = 2
+
+
+class Stopped(RunError):
+    """A signal or a budget ended the work early, and the same command will resume it."""
+
+    exit_code = 3
+    label = "stopped"
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

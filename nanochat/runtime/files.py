@@ -1,0 +1,118 @@
+"""Files that are whole or absent, whenever the power goes, and that say what format they are in."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from nanochat.runtime.console import size
+from nanochat.runtime.errors import UserError
+
+# Raise a number when its format changes, and teach the reader to open the older ones.
+FORMAT_VERSIONS = {"corpus": 1, "tokenizer": 1, "rows": 1, "run": 1, "state": 1, "model": 1, "metrics": 1}
+
+
+def default_workspace() -> Path:
+    return Path(os.environ.get("NANOCHAT_DIR") or "out")
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is built. Readers pass over names that start with a dot."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. A folder is renamed first, so that nobody meets half of it."""
+    doomed = path.with_name(f".{path.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if path.is_dir() and not path.is_symlink():
+        path.rename(doomed)
+        shutil.rmtree(doomed)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Make a file, or a folder's list of names, reach the disk."""
+    if path.is_dir():
+        with suppress(OSError):  # Windows and some network disks cannot flush a folder
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    else:
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Give a finished file or folder its real name."""
+    for item in [*partial.rglob("*"), partial]:
+        flush(item)
+    if path.is_dir():
+        remove(path)
+    partial.replace(path)
+    flush(path.parent)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a place to build a file or folder, which becomes `path` only if the block ends well."""
+    partial = partial_path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(partial)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_record(path: Path, kind: str, fields: dict[str, Any]) -> None:
+    record = {"format": f"nanochat.{kind}", "version": FORMAT_VERSIONS[kind], **fields}
+    write_text(path, json.dumps(record, indent=1) + "\n")
+
+
+def read_record(path: Path, kind: str, remedy: str) -> dict[str, Any]:
+    """Read what `write_record` wrote. `remedy` tells the user what to do if it is not there."""
+    try:
+        record = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{path} does not exist. {remedy}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). {remedy}") from None
+    if not isinstance(record, dict) or record.get("format") != f"nanochat.{kind}":
+        raise UserError(f"{path} does not describe a nanochat {kind}. {remedy}")
+    if record.get("version") not in range(1, FORMAT_VERSIONS[kind] + 1):
+        raise UserError(f"{path} has format version {record.get('version')}. Update nanochat to read it.")
+    return record
+
+
+def fingerprint(value: Any) -> str:
+    """A short name for a JSON value, by which a later stage recognises its input."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_space(folder: Path, needed: int, purpose: str) -> None:
+    existing = next(place for place in [folder, *folder.absolute().parents] if place.exists())
+    free = shutil.disk_usage(existing).free
+    if free < needed:
+        raise UserError(
+            f"{purpose} needs {size(needed)} of disk, and {folder} has {size(free)} free. "
+            "Free some space, or put --dir on a larger disk."
+        )

@@ -1,0 +1,94 @@
+"""The rule that makes every command safe to repeat.
+
+A stage owns one folder. `config.json` holds the settings that decide its result, and `done.json` appears
+last. The same settings go on with the work or skip it; other settings are refused unless `--overwrite`.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.files import read_record, remove, write_record
+
+CONFIG, DONE = "config.json", "done.json"
+BOOKKEEPING = {CONFIG, "metrics.jsonl", "wandb"}  # a folder with no more than this holds no work
+
+
+@dataclass(frozen=True)
+class Stage:
+    folder: Path
+    kind: str  # a key of FORMAT_VERSIONS
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / DONE).exists()
+
+    def finish(self, **result: Any) -> None:
+        write_record(self.folder / DONE, self.kind, result)
+
+    def result(self, remedy: str) -> dict[str, Any]:
+        return read_record(self.folder / DONE, self.kind, remedy)
+
+    def settings(self, remedy: str) -> dict[str, Any]:
+        return read_record(self.folder / CONFIG, self.kind, remedy)["settings"]
+
+    def lock(self) -> FileLock:
+        # Beside the folder, which --overwrite deletes. The system frees it when its holder dies.
+        return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
+
+    def is_running(self) -> bool:
+        if not self.folder.parent.is_dir():
+            return False
+        try:
+            with self.lock().acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    @contextmanager
+    def claim(self, settings: dict[str, Any], overwrite: bool, **notes: Any) -> Iterator[None]:
+        """Hold the folder against other processes. `notes` are stored with the settings, never compared."""
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            held = self.lock().acquire(timeout=2)  # long enough to outlast another's `is_running`
+        except Timeout:
+            raise UserError(
+                f"Another process is working on {self.folder}. Wait for it to end, or stop it first."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.folder.parent}: {error}. Choose another --dir.") from None
+        with held:
+            if not self._continues(json.loads(json.dumps(settings)), overwrite):
+                remove(self.folder)
+                write_record(self.folder / CONFIG, self.kind, {"settings": settings, **notes})
+            yield
+
+    def _continues(self, settings: dict[str, Any], overwrite: bool) -> bool:
+        """Whether the folder holds work to keep. Raises if it holds what is not ours to delete."""
+        remedy = f"Move {self.folder} away, or choose another --dir."
+        require(self.folder.is_dir() or not self.folder.exists(), f"{self.folder} is a file. {remedy}")
+        names = {path.name for path in self.folder.glob("*") if not path.name.endswith(".partial")}
+        if not names:
+            return False
+        require(CONFIG in names, f"{self.folder} holds files that nanochat did not put there. {remedy}")
+        stored = self.settings(remedy)
+        if overwrite:
+            return False
+        changes = [
+            f"{key} was {stored.get(key)}, now {settings.get(key)}"
+            for key in stored | settings
+            if stored.get(key) != settings.get(key)
+        ]
+        if changes and any(name not in BOOKKEEPING and not name.startswith(".") for name in names):
+            elsewhere = "--name" if self.kind == "run" else "--dir"
+            raise UserError(
+                f"{self.folder} was made with other settings: {'; '.join(changes)}. "
+                f"Choose another {elsewhere}, or add --overwrite to start afresh."
+            )
+        return not changes

@@ -1,0 +1,1 @@
+"""Conversations to learn from, one file a task."""

@@ -1,0 +1,108 @@
+"""Byte-level BPE: start from the 256 bytes, and keep merging the commonest adjacent pair into a new token.
+
+rustbpe learns the merges and tiktoken applies them. A tokenizer is just its list of tokens in the order
+that they were learned, so that list is what we store.
+"""
+
+import base64
+import codecs
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tiktoken
+
+from nanochat.runtime.errors import UserError
+from nanochat.runtime.files import fingerprint, read_record, write_record
+
+# Merges never cross these cuts. GPT-4's pattern, but with digits in twos: small vocabularies can't spare
+# a thousand tokens for numbers.
+SPLIT_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}"
+    r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+SPECIAL_TOKENS = (
+    "<|bos|>",
+    "<|user_start|>",
+    "<|user_end|>",
+    "<|assistant_start|>",
+    "<|assistant_end|>",
+    "<|python_start|>",
+    "<|python_end|>",
+    "<|output_start|>",
+    "<|output_end|>",
+)
+SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
+FILE_NAME = "vocabulary.json"
+
+
+class Tokenizer:
+    def __init__(self, tokens: Sequence[bytes], pattern: str = SPLIT_PATTERN) -> None:
+        self.tokens = list(tokens)  # the ordinary ones; the special tokens take the ids after them
+        self.pattern = pattern
+        self.vocab_size = len(tokens) + len(SPECIAL_TOKENS)
+        special_ids = range(len(tokens), self.vocab_size)
+        self.bos, self.user_start, self.user_end, self.assistant_start, self.assistant_end = special_ids[:5]
+        self.python_start, self.python_end, self.output_start, self.output_end = special_ids[5:]
+        self._encoding = tiktoken.Encoding(
+            "nanochat",
+            pat_str=pattern,
+            mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
+            special_tokens=dict(zip(SPECIAL_TOKENS, special_ids, strict=True)),
+        )
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """The result is smaller than `vocab_size` if the text runs out of pairs to merge."""
+        import rustbpe
+
+        trainer = rustbpe.Tokenizer()
+        ordinary = vocab_size - len(SPECIAL_TOKENS)
+        trainer.train_from_iterator(iter(texts), ordinary, buffer_size=512, pattern=SPLIT_PATTERN)
+        ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
+        return cls(list(dict.fromkeys(bytes(token) for token, _ in ranked)))
+
+    def encode(self, text: str) -> list[int]:
+        """Text that spells a special token stays ordinary text, so a user cannot forge a turn."""
+        return self._encoding.encode_ordinary(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._encoding.decode(ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._encoding.decode_single_token_bytes(token)
+
+    def is_special(self, token: int) -> bool:
+        return token >= self.bos
+
+    def byte_lengths(self) -> list[int]:
+        """How many bytes of text each id stands for: none, for a special token."""
+        return [len(token) for token in self.tokens] + [0] * len(SPECIAL_TOKENS)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint([self.pattern, [token.hex() for token in self.tokens]])
+
+    def save(self, folder: Path) -> None:
+        tokens = [base64.b64encode(token).decode() for token in self.tokens]
+        fields = {"pattern": self.pattern, "special_tokens": SPECIAL_TOKENS, "tokens": tokens}
+        write_record(folder / FILE_NAME, "tokenizer", fields)
+
+    @classmethod
+    def load(cls, folder: Path, remedy: str = "Run `nanochat tokenizer` first.") -> "Tokenizer":
+        record = read_record(folder / FILE_NAME, "tokenizer", remedy)
+        try:
+            return cls([base64.b64decode(token) for token in record["tokens"]], record["pattern"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{folder / FILE_NAME} is damaged ({error!r}). {remedy}") from None
+
+
+class TextStream:
+    """Decodes token by token. A token may end inside a character, so those bytes wait for the rest."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        return self._decoder.decode(self._tokenizer.token_bytes(token))

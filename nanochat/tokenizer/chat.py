@@ -1,0 +1,78 @@
+"""A conversation as tokens, and the mask that says which of them the model should learn to write.
+
+    <|bos|> <|user_start|> What is 6 times 7? <|user_end|> <|assistant_start|>
+    <|python_start|> 6*7 <|python_end|> <|output_start|> 42 <|output_end|> It is 42 <|assistant_end|>
+    ───────────── learned ─────────────                                    ──────── learned ─────────
+
+The calculator's output is not learned: at inference the engine writes it, not the model.
+"""
+
+from typing import Literal, TypedDict
+
+from nanochat.tokenizer.bpe import Tokenizer
+
+
+class Part(TypedDict):
+    type: Literal["text", "python", "python_output"]
+    text: str
+
+
+class Message(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[Part]  # only the assistant's may hold more than text
+
+
+Conversation = list[Message]
+
+
+def parts_of(message: Message) -> list[Part]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def text_of(message: Message) -> str:
+    return "".join(part["text"] for part in parts_of(message))
+
+
+def check_turns(conversation: Conversation) -> None:
+    """Raises ValueError unless an optional system message is followed by user and assistant in turn."""
+    first = 1 if conversation and conversation[0]["role"] == "system" else 0
+    if len(conversation) == first:
+        raise ValueError("it has no user message")
+    for index in range(first, len(conversation)):
+        role, expected = conversation[index]["role"], ("user", "assistant")[(index - first) % 2]
+        if role != expected:
+            raise ValueError(f"message {index + 1} is from {role!r} where {expected!r} should speak")
+
+
+def render(tokenizer: Tokenizer, conversation: Conversation) -> tuple[list[int], list[bool]]:
+    """Returns the token ids and, for each, whether the loss covers it."""
+    check_turns(conversation)
+    if conversation[0]["role"] == "system":  # there is no system token: it opens the first user message
+        system, user, *rest = conversation
+        conversation = [{"role": "user", "content": f"{text_of(system)}\n\n{text_of(user)}"}, *rest]
+    ids, mask = [tokenizer.bos], [False]
+
+    def add(tokens: list[int], learned: bool) -> None:
+        ids.extend(tokens)
+        mask.extend([learned] * len(tokens))
+
+    for message in conversation:
+        if message["role"] == "user":
+            add(render_question(tokenizer, text_of(message)), False)
+            continue
+        for part in parts_of(message):
+            tokens = tokenizer.encode(part["text"])
+            if part["type"] == "python":
+                add([tokenizer.python_start, *tokens, tokenizer.python_end], True)
+            elif part["type"] == "python_output":
+                add([tokenizer.output_start, *tokens, tokenizer.output_end], False)
+            else:
+                add(tokens, True)
+        add([tokenizer.assistant_end], True)
+    return ids, mask
+
+
+def render_question(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A user's turn, and the token after which the assistant speaks."""
+    return [tokenizer.user_start, *tokenizer.encode(text), tokenizer.user_end, tokenizer.assistant_start]

@@ -1,0 +1,43 @@
+"""Ways to reach the public test data and to run the real command line."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def missing(reason):
+    """Skip a test whose outside data is absent; in CI that is a failure."""
+    (pytest.fail if os.environ.get("NANOCHAT_REQUIRE_DATA") else pytest.skip)(reason)
+
+
+def shared(relative):
+    path = ROOT.parent / "shared" / relative
+    if not path.exists():
+        missing(f"needs the public test data at ../shared/{relative}")
+    return path
+
+
+def command(*arguments, ranks=None):
+    """The command line, under the real torchrun if `ranks` is given."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+    return [sys.executable, *launcher, "-m", "nanochat", *(["--"] if ranks else []), *map(str, arguments)]
+
+
+def nanochat(*arguments, ranks=None, code=0, env=None, stdin="", timeout=900):
+    """Run a verb in its own process and check its exit code. An expected failure shows no traceback."""
+    result = subprocess.run(
+        command(*arguments, ranks=ranks),
+        capture_output=True,
+        text=True,
+        input=stdin,
+        env=os.environ | (env or {}),
+        timeout=timeout,
+    )
+    assert result.returncode == code, result.stdout + result.stderr
+    assert ranks or "Traceback" not in result.stderr, result.stderr  # torchrun prints one of its own
+    return result
