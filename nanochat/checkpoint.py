@@ -1,0 +1,95 @@
+"""The model folder: `model.safetensors`, `config.json` and the tokenizer.
+
+It stands alone, so it can be copied anywhere and outlives a retrained tokenizer. Nothing in it is a pickle.
+"""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nanochat.model.config import ModelConfig
+from nanochat.model.gpt import GPT
+from nanochat.runtime.errors import RunError, UserError, require
+from nanochat.runtime.files import atomic, file_sha256, fingerprint, read_record, write_record
+from nanochat.tokenizer.bpe import Tokenizer
+
+WEIGHTS = "model.safetensors"
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:  # which is how a full disk reaches us
+        raise RunError(
+            f"Could not write {path}: {error}. Free some disk and run the same command again."
+        ) from None
+
+
+def save_model(
+    folder: Path,
+    config: ModelConfig,
+    weights: dict[str, Tensor],
+    tokenizer: Tokenizer,
+    training: dict[str, Any],
+) -> None:
+    """`training` is free-form notes on how the model was made. SFT takes `total_batch_size` from them."""
+    with atomic(folder) as partial:
+        tokenizer.save(partial)
+        save_tensors({name: weight.contiguous() for name, weight in weights.items()}, partial / WEIGHTS)
+        name = fingerprint([asdict(config), tokenizer.fingerprint, file_sha256(partial / WEIGHTS)])
+        fields = {"model": asdict(config), "fingerprint": name, "training": training}
+        write_record(partial / "config.json", "model", fields)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    config: ModelConfig
+    tokenizer: Tokenizer
+    fingerprint: str
+    training: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFolder":
+        """Reads all but the weights."""
+        remedy = "Give the path of a model folder, such as DIR/base/model or DIR/sft/model."
+        if (path / "model" / WEIGHTS).exists():
+            remedy = f"Did you mean {path / 'model'}?"
+        record = read_record(path / "config.json", "model", remedy)
+        try:
+            config, name, training = ModelConfig(**record["model"]), record["fingerprint"], record["training"]
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path / 'config.json'} is damaged ({error!r}). Copy the model again.") from None
+        tokenizer = Tokenizer.load(path, "Copy the whole model folder again.")
+        require(
+            tokenizer.vocab_size == config.vocab_size, f"The tokenizer in {path} is not this model's own."
+        )
+        return cls(path, config, tokenizer, name, training)
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> GPT:
+        """Tensor by tensor into a model without storage, so that the weights are never held twice."""
+        with torch.device("meta"):
+            model = GPT(self.config)
+        try:
+            with safe_open(self.path / WEIGHTS, framework="pt") as file:
+                weights = {
+                    name: file.get_tensor(name).to(
+                        device, dtype if weight.ndim == 2 else torch.float32, copy=True
+                    )
+                    for name, weight in model.named_parameters()
+                }
+        except (SafetensorError, FileNotFoundError) as error:
+            raise UserError(
+                f"{self.path / WEIGHTS} is missing or damaged ({error}). Copy it again."
+            ) from None
+        for name, weight in model.named_parameters():
+            require(
+                weights[name].shape == weight.shape, f"{self.path / WEIGHTS} does not match its config.json."
+            )
+        model.load_state_dict(weights, assign=True)
+        return model

@@ -1,0 +1,41 @@
+"""From the device flags to a world and a precision: the first thing that every verb with a model does."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nanochat.checkpoint import ModelFolder
+from nanochat.commands.flags import DeviceFlags
+from nanochat.model.gpt import GPT
+from nanochat.model.kernels import Kernels
+from nanochat.model.probe import choose_kernels
+from nanochat.runtime.console import first_line
+from nanochat.runtime.errors import RunError
+from nanochat.runtime.hardware import choose_device, choose_dtype, is_out_of_memory
+from nanochat.runtime.watchdog import STALL_SECONDS
+from nanochat.runtime.world import World, join_world
+
+
+@contextmanager
+def open_machine(
+    flags: DeviceFlags,
+    stall_seconds: float = STALL_SECONDS,
+    memory_remedy: str = "Close other programs that use the GPU, or pass --device-type cpu.",
+) -> Iterator[tuple[World, torch.dtype]]:
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # a nearly full GPU must not lose memory to fragmentation
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    device = choose_device(flags.device_type)
+    try:
+        with join_world(device, stall_seconds) as world:
+            yield world, choose_dtype(device, flags.dtype)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Out of memory ({first_line(error)}). {memory_remedy}") from None
+
+
+def load_for_inference(folder: ModelFolder, world: World, dtype: torch.dtype) -> tuple[GPT, Kernels]:
+    model = folder.load(world.device, dtype).requires_grad_(False)
+    return model, choose_kernels(world, dtype, folder.config.head_dim)

@@ -1,0 +1,130 @@
+"""Packed rows on disk, and the order in which training reads them.
+
+A row is T+1 tokens: the first T are inputs and the last T targets. A bit for each token says whether the
+loss covers it. The rows of step t depend on t and the seed alone, so a run resumes exactly and sees the same
+data on any number of GPUs, with no loader state to save.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.files import atomic, fingerprint
+from nanochat.runtime.stage import Stage
+from nanochat.tokenizer.bpe import Tokenizer
+
+Row = tuple[np.ndarray, np.ndarray]  # tokens and mask, each at most T+1 long
+SHUFFLE_SPAN = 2**16  # rows are shuffled within runs of this many, so that reading stays local on a slow disk
+
+
+def row_dtype(context: int, vocab_size: int) -> np.dtype:
+    token = "<u2" if vocab_size <= 2**16 else "<u4"
+    return np.dtype([("tokens", token, (context + 1,)), ("mask", "u1", (context // 8 + 1,))])
+
+
+def write_rows(path: Path, rows: Iterable[Row], context: int, vocab_size: int) -> None:
+    """Short rows are padded with zeros that the mask leaves out."""
+    with atomic(path) as partial, partial.open("wb") as file:
+        for tokens, mask in rows:
+            record = np.zeros(1, row_dtype(context, vocab_size))
+            bits = np.packbits(mask)
+            record["tokens"][0, : len(tokens)], record["mask"][0, : len(bits)] = tokens, bits
+            file.write(record.tobytes())
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: np.ndarray  # (B, T)
+    targets: np.ndarray  # (B, T)
+    mask: np.ndarray  # (B, T), true where the loss covers the target
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(self.inputs[rows], self.targets[rows], self.mask[rows])
+
+    def padded(self, size: int) -> "Batch":
+        """With rows added that count for nothing: compiled code wants one shape."""
+        extra = (0, size - len(self)), (0, 0)
+        return Batch(np.pad(self.inputs, extra), np.pad(self.targets, extra), np.pad(self.mask, extra))
+
+    def micro_batches(self, rank: int, ranks: int, device_batch_size: int) -> Iterator["Batch"]:
+        """This rank's rows. Every rank gets as many micro-batches as every other, even if they are empty."""
+        mine, most = self[rank::ranks], -(-len(self) // ranks)
+        for start in range(0, most, device_batch_size):
+            yield mine[start : start + device_batch_size].padded(device_batch_size)
+
+
+@lru_cache(maxsize=4)
+def permutation(size: int, *seeds: int) -> np.ndarray:
+    return np.random.RandomState(seeds).permutation(size)  # numpy promises never to change this generator
+
+
+class Rows:
+    """Several files of rows, memory-mapped and read as one."""
+
+    def __init__(self, files: list[Path], context: int, vocab_size: int) -> None:
+        self.context, self._dtype = context, row_dtype(context, vocab_size)
+        self._files = [file for file in files if file.stat().st_size]
+        self._starts = np.cumsum([0, *(file.stat().st_size // self._dtype.itemsize for file in self._files)])
+        # Each map holds a file open, and a corpus may have thousands.
+        self._map = lru_cache(maxsize=64)(lambda index: np.memmap(self._files[index], self._dtype, mode="r"))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, indices: np.ndarray) -> Batch:
+        records = np.empty(len(indices), self._dtype)
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        for owner in np.unique(owners):
+            records[owners == owner] = self._map(owner)[indices[owners == owner] - self._starts[owner]]
+        tokens = records["tokens"].astype(np.int64)
+        mask = np.unpackbits(records["mask"], axis=1, count=self.context + 1).astype(bool)
+        return Batch(tokens[:, :-1], tokens[:, 1:], mask[:, 1:])
+
+    def shuffled(self, start: int, stop: int, seed: int) -> Batch:
+        """Part of an endless stream in which each epoch holds every row once, in an order of its own."""
+        indices = []
+        for place in range(start, stop):
+            epoch, index = divmod(place, len(self))
+            first = index - index % SHUFFLE_SPAN
+            order = permutation(min(SHUFFLE_SPAN, len(self) - first), seed, epoch, first)
+            indices.append(first + order[index - first])
+        return self.read(np.array(indices, dtype=np.int64))
+
+
+@dataclass(frozen=True)
+class PackedCorpus:
+    """What `nanochat pack` left in the workspace."""
+
+    train: Rows
+    val: Rows
+    fingerprint: str
+
+    @classmethod
+    def open(cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path) -> "PackedCorpus":
+        """Refuses rows that `tokenizer`, which came from `tokenizer_folder`, did not make."""
+        stage = Stage(workspace / "rows", "rows")
+        remedy = f"Run `nanochat pack --dir {workspace}` first."
+        settings, sizes = stage.settings(remedy), stage.result(remedy)["files"]
+        context = settings["--max-seq-len"]
+        repack = f"nanochat pack --dir {workspace} --max-seq-len {context}{' --crop' * settings['--crop']} --overwrite"
+        if tokenizer_folder != workspace / "tokenizer":
+            repack += f" --tokenizer {tokenizer_folder}"
+        require(
+            settings["tokenizer"] == tokenizer.fingerprint,
+            f"{stage.folder} is stale: it was packed with another tokenizer than {tokenizer_folder}. Run `{repack}`.",
+        )
+        splits: dict[str, list[Path]] = {"train": [], "val": []}
+        for name, size in sizes.items():
+            file = stage.folder / name
+            if not file.is_file() or file.stat().st_size != size:
+                raise UserError(f"{file} is missing or cut short. Run `{repack}`.")
+            splits[file.parent.name].append(file)
+        train, val = (Rows(files, context, tokenizer.vocab_size) for files in splits.values())
+        return cls(train, val, fingerprint(settings))

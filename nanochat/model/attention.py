@@ -1,0 +1,62 @@
+"""Causal attention in a sliding window: a position sees itself and the `window` positions before it.
+
+Read `plain_attention` first. The others compute the same thing without ever holding the T x T scores.
+All take and return (B, T, H, D): batch, time, heads, head size.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # (q, k, v, window)
+
+
+def visible(query_positions: Tensor, key_positions: Tensor, window: int) -> Tensor:
+    """(..., Q) and (K,) positions -> (..., Q, K), true where the query may look at the key."""
+    distance = query_positions[..., None] - key_positions
+    return (distance >= 0) & (distance <= window)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    positions = torch.arange(q.size(1), device=q.device)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.size(-1))
+    scores = scores.masked_fill(~visible(positions, positions, window), -math.inf)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(dim=-1), v)
+
+
+def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Runs everywhere. SDPA knows no window, and a mask would still pay for what it hides. So we cut time
+    into blocks of one window, and show each block only its own keys and those of the block before."""
+    size = q.size(1) if q.size(1) <= window + 1 else window
+    queries, keys, values = (x.transpose(1, 2).split(size, dim=2) for x in (q, k, v))  # (B, H, size, D) each
+    outputs = [F.scaled_dot_product_attention(queries[0], keys[0], values[0], is_causal=True)]
+    for block in range(1, len(queries)):
+        near_keys, near_values = (torch.cat(x[block - 1 : block + 1], dim=2) for x in (keys, values))
+        positions = torch.arange(near_keys.size(2), device=q.device)
+        mask = visible(positions[size:], positions, window)
+        outputs.append(F.scaled_dot_product_attention(queries[block], near_keys, near_values, mask))
+    if len(outputs) == 1:
+        return outputs[0].transpose(1, 2)
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+def torch_flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """The FlashAttention 2 inside torch. It has windows, though SDPA does not pass them on."""
+    T = q.size(1)
+    sliding = {"window_size_left": window, "window_size_right": 0} if window < T - 1 else {}
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    return torch.ops.aten._flash_attention_forward(q, k, v, None, None, T, T, 0.0, True, False, **sliding)[0]
+
+
+def packaged_flash_attention(flash_attn_func: Callable[..., Any]) -> Attention:
+    """FlashAttention 2 and 3, as their authors ship them, share this call."""
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        output = flash_attn_func(q, k, v, causal=True, window_size=(window, 0))
+        return output[0] if isinstance(output, tuple) else output  # some builds add the softmax's sums
+
+    return attention

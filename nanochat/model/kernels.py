@@ -1,0 +1,47 @@
+"""How the model is computed, as one value that is chosen at start and passed in.
+
+The model never asks what machine it is on. So the H100's configuration can be traced and sized on a laptop,
+and `PLAIN` turns every fast path into its twin. `probe.py` makes the choice.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from nanochat.model.attention import Attention, plain_attention
+
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def make_compiler(backend: Any = "inductor") -> Compiler:
+    """We compile a block, not the model: layers then share their code, and depth costs no compile time."""
+    # A block has a few variants (window, value table, training or not), and the optimizer one a shape.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
+    return functools.cache(
+        lambda function: torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+    )
+
+
+@dataclass(frozen=True)
+class Kernels:
+    attention: Attention = plain_attention
+    fp8: bool = False
+    chunk_logits: int | None = None  # how many logits the loss may hold at once; None for all of them
+    compile: Compiler = uncompiled
+
+    def for_validation(self) -> "Kernels":
+        return replace(self, fp8=False)
+
+    def for_inference(self) -> "Kernels":
+        """Prompts come in every length, and each new one would compile again."""
+        return replace(self, fp8=False, compile=uncompiled)
+
+
+PLAIN = Kernels()

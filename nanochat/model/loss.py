@@ -1,0 +1,80 @@
+"""The head and the cross-entropy, without ever holding a whole batch's logits.
+
+The logits are the largest tensor in training: 65,536 tokens by 49,152 words is 13 GB in fp32. But the loss
+is a plain sum over tokens, so a chunk's gradient can be taken as soon as its loss is known, and its logits
+thrown away. `plain_loss` is the twin, and also what runs on each chunk.
+
+Shapes: M tokens, C channels, V vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanochat.model.fp8 import Fp8Weight, linear
+
+IGNORE = -1  # a target that takes no part in the loss
+LOGIT_CAP = 15.0
+
+ChunkLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden, head, targets) -> their summed loss
+
+
+def capped_logits(hidden: Tensor, head: Tensor, vocab_size: int, cast: Fp8Weight | None = None) -> Tensor:
+    """(..., C) -> (..., V) in fp32, without the head's padding. The soft cap keeps any logit within ±15."""
+    logits = linear(hidden, head, cast)[..., :vocab_size].float()
+    return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
+
+
+def plain_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cast: Fp8Weight | None = None
+) -> Tensor:
+    """(M, C) and (M,) -> the loss in nats, summed over tokens."""
+    logits = capped_logits(hidden, head, vocab_size, cast)
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+
+
+def chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int) -> Tensor:
+    """The sum of `chunk_loss` over runs of `chunk` tokens."""
+    if torch.is_grad_enabled():
+        return EarlyGradients.apply(hidden, head, targets, chunk_loss, chunk)
+    pieces = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    return torch.stack([chunk_loss(piece, head, wanted) for piece, wanted in pieces]).sum()
+
+
+class EarlyGradients(torch.autograd.Function):
+    """Does each chunk's backward pass during the forward one. All that is left for later is a scaling."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int
+    ) -> Tensor:
+        head = head.detach().requires_grad_()
+        total = torch.zeros((), device=hidden.device)
+        hidden_gradient = torch.empty_like(hidden)
+        head_gradient = torch.zeros_like(head, dtype=torch.float32)  # a sum in bf16 would lose small terms
+        for start in range(0, len(hidden), chunk):
+            span = slice(start, start + chunk)
+            piece = hidden[span].detach().requires_grad_()
+            with torch.enable_grad():
+                loss = chunk_loss(piece, head, targets[span])
+                hidden_gradient[span], head_share = torch.autograd.grad(loss, (piece, head))
+            head_gradient += head_share
+            total += loss
+        ctx.save_for_backward(hidden_gradient, head_gradient)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_gradient, head_gradient = ctx.saved_tensors
+        # In fp32: rounded to bf16, the scale would be off by the same part in 256 for every token.
+        dtype = hidden_gradient.dtype
+        return (
+            (hidden_gradient.float() * scale).to(dtype),
+            (head_gradient * scale).to(dtype),
+            None,
+            None,
+            None,
+        )

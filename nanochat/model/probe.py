@@ -1,0 +1,152 @@
+"""Choosing kernels by trying them.
+
+That a kernel imports says little: FlashAttention 3 imports on GPUs where it then crashes. So each fast path
+runs a small forward and backward pass against its plain twin. The first that agrees is taken, and we print
+why each better one was not.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanochat.model import attention
+from nanochat.model.attention import Attention
+from nanochat.model.fp8 import fp8_linear, quantize_weight
+from nanochat.model.kernels import Compiler, Kernels, make_compiler, uncompiled
+from nanochat.model.loss import IGNORE, chunked_loss, plain_loss
+from nanochat.runtime.console import first_line, say
+from nanochat.runtime.world import World
+
+FLASH_ATTENTION_3 = "kernels-community/flash-attn3", 2  # on the Hub, and the version that we pin
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}  # of ‖error‖ / ‖truth‖
+FP8_TOLERANCE = 0.15  # e5m2 keeps two bits of mantissa
+
+
+def load_flash_attention_3() -> Attention:
+    try:
+        module = importlib.import_module("flash_attn_interface")  # the user's own build comes first
+    except ImportError:
+        import kernels
+
+        repository, version = FLASH_ATTENTION_3
+        module = kernels.get_kernel(repository, version=version)
+    return attention.packaged_flash_attention(getattr(module, "flash_attn_interface", module).flash_attn_func)
+
+
+def load_flash_attention_2() -> Attention:
+    return attention.packaged_flash_attention(importlib.import_module("flash_attn").flash_attn_func)
+
+
+def attention_candidates(device: torch.device, dtype: torch.dtype) -> dict[str, Callable[[], Attention]]:
+    """Loaders, the best first."""
+    candidates: dict[str, Callable[[], Attention]] = {}
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        # A kernel built for another GPU can end the process or spoil its CUDA context: that we cannot try.
+        if torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9:
+            candidates["FlashAttention 3"] = load_flash_attention_3
+        else:
+            say("Not using FlashAttention 3: it is made for Hopper GPUs (H100, H200).")
+        candidates["the flash-attn package"] = load_flash_attention_2
+        candidates["torch's flash attention"] = lambda: attention.torch_flash_attention
+    return candidates | {"SDPA": lambda: attention.sdpa_attention}
+
+
+def compare(
+    fast: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    shapes: Sequence[tuple[int, ...]],
+    device: torch.device,
+    dtype: torch.dtype,
+    tolerance: float | None = None,
+) -> None:
+    """Raises unless `fast` in `dtype` gives the output and gradients of `plain` in fp32."""
+    inputs = [
+        torch.randn(shape, generator=torch.Generator().manual_seed(i)) for i, shape in enumerate(shapes)
+    ]
+    results = []
+    for function, precision in ((fast, dtype), (plain, torch.float32)):
+        leaves = [x.to(device, dtype).to(precision).detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            output = function(*leaves).float()
+            results.append([output.detach(), *torch.autograd.grad(output.square().sum(), leaves)])
+    for got, truth in zip(*results, strict=True):
+        error = float((got.float() - truth).norm() / truth.norm())
+        if not error <= (tolerance or TOLERANCE[dtype]):  # also catches NaN
+            raise ArithmeticError(f"it differs from its plain twin by {error:.1%}")
+
+
+def works(world: World, name: str, trial: Callable[[], object]) -> bool:
+    """Whether `trial` passes on every rank: all must compute alike."""
+    try:
+        trial()
+        reason = None
+    except Exception as error:
+        reason = first_line(error)
+    reasons = [reason for reason in world.gather(reason) if reason]
+    if reasons:
+        say(f"Not using {name}: {reasons[0]}")
+    return not reasons
+
+
+def choose_attention(
+    world: World, dtype: torch.dtype, head_dim: int, compile: Compiler
+) -> tuple[str, Attention]:
+    for name, load in attention_candidates(world.device, dtype).items():
+
+        def trial(load: Callable[[], Attention] = load) -> None:
+            kernel = load()
+            if kernel is not attention.sdpa_attention:  # an outside kernel may run and yet not compile
+                kernel = compile(kernel)
+            for window in (5, 160):  # in a tiny window, one key too many shows
+                fast, plain = (
+                    lambda q, k, v, f=f, window=window: f(q, k, v, window)
+                    for f in (kernel, attention.plain_attention)
+                )
+                compare(fast, plain, [(2, 160, 2, head_dim)] * 3, world.device, dtype)
+
+        if works(world, name, trial):
+            return name, load()
+    return "plain attention", attention.plain_attention
+
+
+def choose_kernels(
+    world: World, dtype: torch.dtype, head_dim: int, *, fp8: bool = False, compile: bool = False
+) -> Kernels:
+    """The fastest kernels that work here. `fp8` and `compile` are wishes."""
+    device = world.device
+
+    def try_compiler() -> None:
+        if device.type == "mps":
+            raise NotImplementedError("its support for Apple's GPUs is still a prototype")
+        compare(make_compiler()(lambda x: x * x.sin()), lambda x: x * x.sin(), [(64,)], device, dtype)
+
+    def try_fp8() -> None:
+        def fast(x: Tensor, weight: Tensor) -> Tensor:
+            return fp8_linear(x, weight, quantize_weight(weight.detach()))
+
+        compare(fast, F.linear, [(32, 128), (144, 128)], device, dtype, FP8_TOLERANCE)
+
+    def try_chunked_loss() -> None:
+        targets = torch.arange(IGNORE, 39, device=device)
+        plain = partial(plain_loss, targets=targets, vocab_size=50)
+        fast = partial(chunked_loss, targets=targets, chunk_loss=partial(plain_loss, vocab_size=50), chunk=16)
+        compare(fast, plain, [(40, 8), (64, 8)], device, dtype)
+
+    with world.patience():
+        compiler = make_compiler() if compile and works(world, "torch.compile", try_compiler) else uncompiled
+        name, chosen = choose_attention(world, dtype, head_dim, compiler)
+        fp8 = fp8 and works(world, "fp8", try_fp8)
+        chunked = works(world, "the chunked loss", try_chunked_loss)
+    # A GPU wants few large launches; a CPU wants a chunk that stays in its cache.
+    chunk_logits = {"cuda": 2**29, "mps": 2**25}.get(device.type, 2**22) if chunked else None
+    precision = str(dtype).removeprefix("torch.") + (" with fp8" if fp8 else "")
+    say(
+        f"Computing on {world.size} x {device.type} in {precision}, {name}, {'un' * (compiler is uncompiled)}compiled."
+    )
+    if fp8 and device.type == "cpu":
+        say("A CPU only emulates fp8: the numbers are a GPU's, but it is slower than without --fp8.")
+    return Kernels(chosen, fp8, chunk_logits, compiler)

@@ -1,0 +1,159 @@
+"""The processes of one job, and the few ways in which they talk. A single process is a world of one.
+
+Tensors travel on the device's own backend: NCCL on GPUs, gloo on CPUs. Decisions (shall we stop? did anyone
+fail?) travel on a second, gloo group between the hosts, so making one never waits for a GPU.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nanochat.runtime.console import first_line
+from nanochat.runtime.errors import RunError, Stopped
+from nanochat.runtime.watchdog import STALL_SECONDS, Pulse, watch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Wait = Callable[[], object]  # returns once a collective's result may be used
+
+
+@dataclass
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    hosts: Any = None  # the gloo group for decisions
+    pulse: Pulse = field(default_factory=Pulse)
+    stop_signal: str | None = None  # set by a signal handler, on this rank alone
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Without waiting for the device. torch reuses pinned memory only after its copy has ended."""
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    # Tensors. A buffer's first axis is cut into equal shares, one a rank, and all of this works in place.
+
+    def share(self, buffer: Tensor) -> Tensor:
+        return buffer.chunk(self.size)[self.rank]
+
+    def reduce_scatter(self, buffer: Tensor) -> Wait:
+        """Start summing `buffer` over the ranks, each rank receiving only its share of the sum."""
+        collective = (
+            getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        )  # renamed in 2.13
+        return self._start(collective, self.share(buffer), buffer)
+
+    def all_gather(self, buffer: Tensor) -> Wait:
+        """Start filling `buffer` with each rank's share of it."""
+        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return self._start(collective, buffer, self.share(buffer))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        self._start(dist.all_reduce, tensor)()
+        return tensor
+
+    def _start(self, collective: Callable[..., Any], *tensors: Tensor, **options: Any) -> Wait:
+        if self.size == 1:
+            return lambda: None
+        self.pulse.progress += 1
+        return collective(*tensors, async_op=True, **options).wait
+
+    # Decisions. Every rank must make the same calls in the same order.
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank raised it."""
+        votes = torch.tensor(flags, dtype=torch.int32)
+        self._start(dist.all_reduce, votes, group=self.hosts)()
+        return [count > 0 for count in votes.numpy()]
+
+    def gather(self, value: Result) -> list[Result]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            self.pulse.progress += 1
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def on_all(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result. If one rank fails they all do, so that none is left waiting."""
+        if self.size == 1:
+            return [work()]
+        result: Any = None
+        failure: RunError | None = None
+        with self.patience():
+            try:
+                result = work()
+            except RunError as error:
+                failure = error
+            except Exception as error:
+                self.gather((None, RunError(f"Rank {self.rank} failed with {first_line(error)}")))
+                raise
+            results, failures = zip(*self.gather((result, failure)), strict=True)
+        for failure in filter(None, failures):
+            failure.echo = not self.is_main
+            raise failure
+        return list(results)
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Rank 0 does the work, and every rank gets its result."""
+        results: list[Any] = self.on_all(work if self.is_main else lambda: None)
+        return results[0]
+
+    def split(
+        self, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[Result]]
+    ) -> list[Result]:
+        """Deal `items` out like cards, and collect all that `work` yields on any rank, rank by rank.
+
+        Raises `Stopped` on every rank if a stop signal arrives meanwhile.
+        """
+
+        def my_results() -> list[Result]:
+            results = []
+            for result in work(items[self.rank :: self.size]):
+                results.append(result)
+                if self.stop_signal:
+                    raise Stopped(self.stop_signal)
+            return results
+
+        return [result for results in self.on_all(my_results) for result in results]
+
+    @contextmanager
+    def patience(self) -> Iterator[None]:
+        """Marks work that may rightly keep the other ranks waiting long, such as compiling."""
+        self.pulse.patient += 1
+        try:
+            yield
+        finally:
+            self.pulse.patient -= 1
+
+
+@contextmanager
+def join_world(device: torch.device, stall_seconds: float = STALL_SECONDS) -> Iterator[World]:
+    """Meet the other processes that torchrun started, if there are any."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        yield World(device)
+        return
+    timeout = timedelta(seconds=max(7200, 24 * stall_seconds))  # the watchdog speaks first, and names names
+    if device.type == "cuda":
+        dist.init_process_group("nccl", timeout=timeout, device_id=device)
+    else:
+        dist.init_process_group("gloo", timeout=timeout)
+    world = World(device, rank, size, dist.new_group(backend="gloo", timeout=timeout))
+    with watch(world.pulse, rank, size, stall_seconds):
+        yield world
+        with world.patience():
+            world.gather(None)  # torchrun may take an early exit for the end of the job
+    dist.destroy_process_group()
