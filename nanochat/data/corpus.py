@@ -1,0 +1,113 @@
+"""The corpus as later stages see it: `DIR/corpus/{train,val}/*.parquet`, with one column, `text`.
+
+A shard gets its name only when it is whole and verified. For parquet shards from the Hub, the plan (which
+shards there will be) is stored before the first download, so the tokenizer and the packer can start on the
+first shards while the rest arrive.
+"""
+
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from nanochat.data.parquet import read_rows
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.files import read_record
+from nanochat.runtime.stage import CONFIG, Stage
+
+Split = Literal["train", "val"]
+
+START_SECONDS = 60.0  # how long `wait=True` gives a `data` command to start
+POLL_SECONDS = 0.2
+
+
+def corpus_stage(workspace: Path) -> Stage:
+    return Stage(workspace / "corpus", "corpus")
+
+
+def draft_stage(workspace: Path) -> Stage:
+    """Held by `data` from its first moment. With --overwrite, the new corpus is built in here."""
+    return Stage(workspace / ".corpus-draft", "corpus")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    workspace: Path
+    names: tuple[str, ...]  # every planned shard, such as "train/shard_00000.parquet"
+    fingerprint: str  # names the contents
+    from_web: bool
+    size_estimate: int  # bytes on disk when complete
+
+    @classmethod
+    def open(cls, workspace: Path, wait: bool = False) -> "Corpus":
+        """With `wait`, a `data` command may be starting beside us. Shards may still be on their way."""
+        stage = corpus_stage(workspace)
+        deadline = time.monotonic() + (START_SECONDS if wait else 0)
+        sightings = 0
+        while True:
+            # Asked first: if it ends a moment later, we still see what it made.
+            running = not stage.finished and _is_gathering(workspace)
+            replacing = (draft_stage(workspace).folder / "corpus").exists() and _is_gathering(workspace)
+            # An unfinished plan counts once `data` has accepted it, or if nobody will come to change it.
+            trusted = not replacing and (stage.finished or not wait or stage.is_running())
+            if trusted and (plan := _stored_plan(stage)):
+                return cls(
+                    workspace, tuple(plan["shards"]), plan["fingerprint"], plan["from_web"], plan["bytes"]
+                )
+            if running or replacing:
+                require(
+                    wait, f"`nanochat data` is still at work on {stage.folder}. Add --wait, or let it end."
+                )
+                sightings += 1
+                if sightings == 2:  # once could be another waiter, trying the lock as we do
+                    say("Waiting for `nanochat data`.")
+                    deadline = 0
+            elif time.monotonic() >= deadline:
+                state = "is unfinished" if stage.folder.exists() else "does not exist"
+                raise UserError(f"The corpus {stage.folder} {state}. {_remedy(workspace)}")
+            time.sleep(POLL_SECONDS)
+
+    def shards(self, split: Split) -> list[Path]:
+        folder = corpus_stage(self.workspace).folder
+        return [folder / name for name in self.names if name.startswith(f"{split}/")]
+
+    def wait_for(self, shard: Path) -> None:
+        while not shard.exists():
+            if not _is_gathering(self.workspace) and not shard.exists():
+                raise UserError(f"{shard} is missing, and nothing is bringing it. {_remedy(self.workspace)}")
+            time.sleep(POLL_SECONDS)
+        plan = _stored_plan(corpus_stage(self.workspace))
+        same = plan and plan["fingerprint"] == self.fingerprint
+        require(same, f"The corpus in {self.workspace} was replaced while in use. Run this command again.")
+
+
+def read_documents(shard: Path) -> Iterator[str]:
+    for row in read_rows(shard, ["text"], remedy="Run the `nanochat data` command again to mend it."):
+        if row["text"]:
+            yield row["text"]
+
+
+def _is_gathering(workspace: Path) -> bool:
+    return draft_stage(workspace).is_running() or corpus_stage(workspace).is_running()
+
+
+def _stored_plan(stage: Stage) -> dict[str, Any] | None:
+    remedy = "Delete that folder and run `nanochat data` again."
+    if stage.finished:
+        return stage.result(remedy)["plan"]
+    if (stage.folder / CONFIG).exists():
+        return read_record(stage.folder / CONFIG, stage.kind, remedy).get("plan")
+    return None
+
+
+def _remedy(workspace: Path) -> str:
+    stage = corpus_stage(workspace)
+    settings = stage.settings("Delete that folder.") if (stage.folder / CONFIG).exists() else {}
+    words = ["nanochat", "data", "--dir", str(workspace)]
+    for flag in ("--source", "--shards", "--text-column"):
+        if settings.get(flag) is not None:
+            words += [flag, str(settings[flag])]
+    return f"Run `{shlex.join(words)}`."

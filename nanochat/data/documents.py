@@ -1,0 +1,199 @@
+"""The documents in one file: a text file is one document, and each record of any other format is one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from nanochat.data import decoding
+from nanochat.data.decoding import NoText
+from nanochat.data.formats import Format, plain_name
+from nanochat.data.json_records import read_json
+from nanochat.data.parquet import open_parquet, read_rows
+from nanochat.data.tables import read_table
+from nanochat.runtime.errors import UserError, require
+
+DOCUMENT_LIMIT = 1_000_000  # characters; a longer text is cut into pieces
+PIECE_LENGTH = 100_000
+LIKELY_COLUMNS = ("text", "content", "contents", "body", "document", "article", "story", "raw_content")
+SAMPLE_RECORDS = 100
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # half an emoji, which JSON can hold and UTF-8 cannot
+
+Remarks = Counter[str]  # what a user should know about a file, and how often it happened
+Records = Iterator[tuple[int, Any]]  # each with its line or row
+
+
+def documents_in(path: Path, format: Format, column: str | None, remarks: Remarks) -> Iterator[str]:
+    if path.stat().st_size == 0:
+        raise NoText(path, "is empty", "Copy it again, or move it away.")
+    if format == "parquet":
+        yield from _texts(path, "row", _parquet_records(path, column), column, remarks)
+        return
+    encoding = decoding.detect_encoding(path)
+    if encoding == "cp1252":
+        remarks["files read as Windows-1252"] += 1
+    if format == "text":
+        with decoding.open_text(path, encoding) as stream:
+            first = stream.read(DOCUMENT_LIMIT + 1)
+            if len(first) <= DOCUMENT_LIMIT and not first.strip():
+                raise NoText(path, "is empty", "Copy it again, or move it away.")
+            yield from _within_limit(first, iter(lambda: stream.read(decoding.BLOCK), ""), remarks)
+        return
+    wanted = LIKELY_COLUMNS if column is None else (plain_name(column),)
+    read = read_json if format == "json" else read_table
+    records = read(path, encoding, lambda name: plain_name(name) in wanted)
+    yield from _texts(path, "line", records, column, remarks)
+
+
+def boundary(text: str, low: int, high: int) -> int:
+    """The last good place to cut in `low..high`: after a paragraph, else a line, a sentence or a word."""
+    for mark in ("\n\n", "\n", ". ", "。", " "):
+        if (found := text.rfind(mark, low, high)) >= 0:
+            return found + len(mark)
+    return high
+
+
+def _within_limit(text: str, more: Iterable[str], remarks: Remarks) -> Iterator[str]:
+    """The text itself or, if it is too long, pieces that join up to it."""
+    if len(text) <= DOCUMENT_LIMIT:
+        yield text
+        return
+    remarks["long texts cut into pieces, with nothing lost"] += 1
+    rest = ""
+    for block in chain([text], more):
+        rest, start = rest + block, 0
+        while len(rest) - start > PIECE_LENGTH:
+            end = boundary(rest, start + PIECE_LENGTH // 4, start + PIECE_LENGTH)
+            yield rest[start:end]
+            start = end
+        rest = rest[start:]
+    yield rest
+
+
+def _parquet_records(path: Path, column: str | None) -> Records:
+    """Reads only the columns that could be the text: the others may be images."""
+    with open_parquet(path) as file:
+        kinds = {field.name: str(field.type) for field in file.schema_arrow}
+    named = [name for name in kinds if plain_name(name) == plain_name(column or "text")]
+    if column is not None and not named:
+        raise _no_such_column(path, column, kinds)
+    likely = [name for name, kind in kinds.items() if "string" in kind or plain_name(name) in LIKELY_COLUMNS]
+    if not named and not likely:
+        raise _no_text_column(path, kinds)
+    return enumerate(read_rows(path, named or likely), start=1)
+
+
+def _texts(path: Path, unit: str, records: Records, column: str | None, remarks: Remarks) -> Iterator[str]:
+    sample = _sample(records)
+    if not sample:
+        raise NoText(path, "holds no records", "Copy it again, or move it away.")
+    objects = [record for _, record in sample if isinstance(record, dict)]
+    name = _choose_column(path, objects, column) if objects else column or "text"
+    if column is None and plain_name(name) != "text":
+        remarks[f"files whose text was taken from the column {name.strip()!r}"] += 1
+    if len(sample) == len(objects) == 1 and isinstance(cells := objects[0][name], dict | list):
+        # One object of columns, as pandas saves a table.
+        sample = [(sample[0][0], cell) for cell in (cells.values() if isinstance(cells, dict) else cells)]
+        require(
+            all(cell is None or isinstance(cell, str) for _, cell in sample),
+            f"{path}: {name!r} holds more than text. Name a column of text with --text-column.",
+        )
+    for number, record in chain(sample, records):
+        try:
+            text = _text_of(record, name, guessed=column is None)
+        except ValueError as error:
+            raise UserError(f"{path}, {unit} {number}: {error}.") from None
+        if len(text) > decoding.RECORD_LIMIT:
+            raise decoding.too_large(f"{path}, {unit} {number}")
+        if not text or text.isspace():
+            remarks["records skipped because they have no text"] += 1
+            continue
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                text = LONE_SURROGATE.sub("\ufffd", text)
+                remarks["records in which half a character was replaced by U+FFFD"] += 1
+        yield from _within_limit(text, (), remarks)
+
+
+def _sample(records: Records) -> list[tuple[int, Any]]:
+    """The first records: enough to tell which column is the text, and few if they are long."""
+    sample, length = [], 0
+    for number, record in islice(records, SAMPLE_RECORDS):
+        sample.append((number, record))
+        values = record.values() if isinstance(record, dict) else [record]
+        length += sum(len(value) for value in values if isinstance(value, str | bytes))
+        if length > DOCUMENT_LIMIT and len(sample) > 1:
+            break
+    return sample
+
+
+def _choose_column(path: Path, records: list[dict[str, Any]], column: str | None) -> str:
+    """The column asked for; else `text`; else the only one with a likely name; else the only one of prose."""
+    names = list(dict.fromkeys(name for record in records for name in record))
+    if column in names:
+        return str(column)
+    rivals = [name for name in names if plain_name(name) == plain_name(column or "text")]
+    if rivals and all(sum(name in record for name in rivals) <= 1 for record in records):
+        return rivals[0]  # one column, even if records spell it differently
+    if column is not None and not rivals:
+        raise _no_such_column(path, column, names)
+    rivals = rivals or [name for name in names if plain_name(name) in LIKELY_COLUMNS]
+    rivals = rivals or [name for name in names if _is_prose([record.get(name) for record in records])]
+    if not rivals:
+        raise _no_text_column(path, names)
+    require(
+        len(rivals) == 1,
+        f"{path} has several columns that could be the text: {_listed(rivals)}. Choose with --text-column.",
+    )
+    return rivals[0]
+
+
+def _is_prose(cells: list[Any]) -> bool:
+    """Several words in a typical cell. Scripts that use no spaces have a word every few characters."""
+    texts = [cell[:200] for cell in cells if isinstance(cell, str) and cell.strip()]
+    words = sum(len(text.split()) + sum(ord(character) > 0xE00 for character in text) / 3 for text in texts)
+    # A lone object is more often a file of settings, with a one-line description.
+    return words > (3 if len(cells) > 1 else 20) * len(texts)
+
+
+def _text_of(record: Any, name: str, guessed: bool) -> str:
+    value = record
+    if isinstance(record, dict) and (value := record.get(name)) is None and name not in record:
+        fields = {plain_name(key): cell for key, cell in record.items()}
+        value = fields.get(plain_name(name))
+        other = next((key for key in LIKELY_COLUMNS if fields.get(key)), None)
+        if guessed and other and plain_name(name) not in fields:
+            raise ValueError(f"the record has {other!r} where others have {name!r}. Use one name throughout")
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:  # pandas writes a missing text as NaN
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:
+            raise ValueError(f"{name!r} holds bytes that are not UTF-8. Name another --text-column") from None
+    if value is record:
+        raise ValueError(f"the record is {type(value).__name__}, not text or an object. Mend or remove it")
+    if type(value) in (int, float):  # a text such as 1984, which a converter took for a number
+        return str(value)
+    raise ValueError(
+        f"{name!r} holds a {type(value).__name__}, not text. Mend it, or name another --text-column"
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in islice(names, 20))
+
+
+def _no_such_column(path: Path, column: str, names: Iterable[str]) -> UserError:
+    return UserError(f"{path} has no column {column!r}. Give --text-column one of: {_listed(names)}.")
+
+
+def _no_text_column(path: Path, names: Iterable[str]) -> NoText:
+    remedy = "Name one with --text-column. Conversations are for `nanochat sft --data`."
+    return NoText(path, f"has no column of text among {_listed(names)}", remedy)

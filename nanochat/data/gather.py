@@ -1,0 +1,137 @@
+"""From a source to the shards of a corpus.
+
+A source that is already parquet shards keeps its shape, so the names of our shards are known before anything
+is read. Any other source is one long stream of documents, cut into shards as it passes.
+"""
+
+import math
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import count, islice
+from pathlib import Path
+
+from nanochat.data.builtin import builtin_documents
+from nanochat.data.corpus import Split
+from nanochat.data.decoding import NoText
+from nanochat.data.documents import Remarks, documents_in
+from nanochat.data.parquet import count_rows, open_parquet
+from nanochat.data.shards import hold_out, shard_name, write_shard, write_split
+from nanochat.data.sources import Source, SourceFile
+from nanochat.runtime import hub
+from nanochat.runtime.console import progress, size
+from nanochat.runtime.errors import UserError
+from nanochat.runtime.files import publish, remove
+
+LARGEST_SHARD = 150_000_000  # bytes of parquet; a larger file becomes several shards
+# On the corpus's own disk, not in the home folder, which on a rented machine is often small.
+DOWNLOADS = ".downloads"
+
+
+def planned_shards(source: Source) -> dict[SourceFile, list[str]]:
+    """For a source of parquet shards, the shards that each of its files becomes."""
+    plan = {}
+    splits: dict[Split, list[SourceFile]] = {"val": source.val, "train": source.train}
+    for split, files in splits.items():
+        numbers = count()
+        for file in files:
+            parts = 1 if source.name == "climbmix" else max(1, math.ceil(file.size / LARGEST_SHARD))
+            plan[file] = [shard_name(split, number) for number in islice(numbers, parts)]
+    return plan
+
+
+def space_needed(source: Source, folder: Path) -> int:
+    """Bytes still to be written, downloads that wait to be converted included."""
+    sizes = sorted(file.size for file in source.files) if source.from_web else []
+    waiting = sizes[-hub.PARALLEL_DOWNLOADS :] if source.is_sharded else sizes
+    present = sum(path.lstat().st_size for path in folder.rglob("*"))
+    return sum(file.stored_size for file in source.files) + sum(waiting) - present
+
+
+def gather(source: Source, column: str | None, folder: Path, remarks: Remarks) -> list[str]:
+    """Writes the shards that `folder` lacks, and returns the names of all."""
+    write = _keep_shape if source.is_sharded else _cut_stream
+    names = write(source, column, folder, remarks)
+    for split, purpose in (("train", "training"), ("val", "validation")):
+        if not any(count_rows(folder / name) for name in names if name.startswith(split)):
+            reasons = "".join(f" {files[0]} {reason}." for reason, files in source.skipped.items())
+            raise UserError(
+                f"{source.name} has no text for {purpose}.{reasons} Check --source and --text-column."
+            )
+    remove(folder / DOWNLOADS)
+    return names
+
+
+def _keep_shape(source: Source, column: str | None, folder: Path, remarks: Remarks) -> list[str]:
+    plan = planned_shards(source)
+    lacking = [file for file, names in plan.items() if not all((folder / name).exists() for name in names)]
+    with closing(_local_copies(lacking, folder)) as copies:
+        for file, path in copies:
+            shards = [folder / name for name in plan[file]]
+            if source.name == "climbmix" and column is None and _is_a_shard(path):
+                shards[0].parent.mkdir(exist_ok=True)
+                publish(path.resolve(), shards[0])  # the very bytes that the record runs read
+                continue
+            rows = count_rows(path)
+            documents = _named(file, path, documents_in(path, "parquet", column, remarks) if rows else ())
+            for shard in shards[:-1]:
+                write_shard(shard, islice(documents, rows // len(shards)))
+            write_shard(shards[-1], documents)
+            if source.from_web:
+                path.resolve().unlink()
+    return [name for names in plan.values() for name in names]
+
+
+def _cut_stream(source: Source, column: str | None, folder: Path, remarks: Remarks) -> list[str]:
+    def documents(files: list[SourceFile]) -> Iterator[str]:
+        if source.name == "builtin":
+            yield from builtin_documents()
+            return
+        with closing(_local_copies(files, folder)) as copies:
+            for file, path in copies:
+                try:
+                    yield from documents_in(path, file.format, column, remarks)
+                except UserError as error:
+                    if len(files) == 1 or not isinstance(error, NoText):
+                        raise _renamed(error, file, path) from None
+                    source.skipped.setdefault(error.reason, []).append(file.name)
+
+    if source.val:
+        return write_split(folder, "val", documents(source.val)) + write_split(
+            folder, "train", documents(source.train)
+        )
+    held_out: list[str] = []
+    return write_split(folder, "train", hold_out(documents(source.train), held_out)) + write_split(
+        folder, "val", held_out
+    )
+
+
+def _local_copies(files: list[SourceFile], folder: Path) -> Generator[tuple[SourceFile, Path], None, None]:
+    """Each file with a path to read it from, in order, showing progress."""
+    remote = [file.origin for file in files if isinstance(file.origin, hub.HubFile)]
+    if remote:
+        with closing(hub.download(remote, folder / DOWNLOADS)) as paths:
+            yield from zip(files, paths, strict=True)
+        return
+    with progress("Reading", len(files)) as show:
+        for index, file in enumerate(files):
+            assert isinstance(file.origin, Path)
+            show(index, f"{file.name} ({size(file.size)})")
+            yield file, file.origin
+
+
+def _is_a_shard(path: Path) -> bool:
+    with open_parquet(path) as file:
+        return file.schema_arrow.names == ["text"] and "string" in str(file.schema_arrow.types[0])
+
+
+def _named(file: SourceFile, path: Path, documents: Iterable[str]) -> Iterator[str]:
+    try:
+        yield from documents
+    except UserError as error:
+        raise _renamed(error, file, path) from None
+
+
+def _renamed(error: UserError, file: SourceFile, path: Path) -> UserError:
+    """A download's path means nothing to the user: speak of its name on the Hub."""
+    name = f"{file.name} of hf:{file.origin.repo}" if isinstance(file.origin, hub.HubFile) else str(path)
+    return UserError(str(error).replace(str(path), name))

@@ -1,0 +1,132 @@
+"""Writing shards, and making a validation split for text that comes without one.
+
+The same documents always give the same shards. So resuming needs no notes: read the source again, and write
+only the shards that are not there yet.
+"""
+
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from pathlib import Path
+
+from nanochat.data.corpus import Split
+from nanochat.data.documents import boundary
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import require
+from nanochat.runtime.files import atomic
+
+SHARD_LENGTH = 32_000_000  # characters
+ROW_GROUP_LENGTH = 2_000_000
+VALIDATION_SHARE = 0.05
+VALIDATION_LIMIT = 4_000_000  # characters: about a million tokens, which is plenty to measure a loss
+LONG_DOCUMENT = 20_000  # a shorter one is cut only if it is all the text there is
+
+
+def shard_name(split: Split, index: int) -> str:
+    return f"{split}/shard_{index:05}.parquet"
+
+
+def write_shard(path: Path, documents: Iterable[str]) -> None:
+    """Uses up `documents` even if the shard exists, so that the next shard starts at the right one."""
+    import pyarrow
+    import pyarrow.parquet
+
+    if path.exists():
+        deque(documents, maxlen=0)
+        return
+    schema = pyarrow.schema({"text": pyarrow.string()})
+    options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
+    # The writer is closed before the file gets its name.
+    with (
+        atomic(path) as partial,
+        partial.open("wb") as file,
+        pyarrow.parquet.ParquetWriter(file, schema, write_page_checksum=True, **options) as writer,
+    ):
+        for group in _runs(documents, ROW_GROUP_LENGTH):
+            writer.write_table(pyarrow.table({"text": list(group)}, schema))
+
+
+def write_split(folder: Path, split: Split, documents: Iterable[str]) -> list[str]:
+    """Returns the names of the shards."""
+    names = []
+    for index, run in zip(count(), _runs(documents, SHARD_LENGTH)):
+        names.append(shard_name(split, index))
+        write_shard(folder / names[-1], run)
+    return names
+
+
+def _runs(documents: Iterable[str], length: int) -> Iterator[Iterator[str]]:
+    """Consecutive runs of about `length` characters. Each must be used up before the next is asked for."""
+    remaining = iter(documents)
+
+    def run(first: str) -> Iterator[str]:
+        total = 0
+        for text in chain([first], remaining):
+            yield text
+            total += len(text) + 16  # a tiny document costs more memory than its characters
+            if total >= length:
+                return
+
+    return map(run, remaining)
+
+
+def hold_out(documents: Iterable[str], validation: list[str]) -> Iterator[str]:
+    """Yields the training documents, and by the end has put the last twentieth of the text in `validation`.
+
+    We cannot know where the end is until we reach it, so the latest documents wait in a queue.
+    """
+    tail: deque[str] = deque()
+    trained = _SeenTexts()
+    total = waiting = 0
+    for text in documents:
+        tail.append(text)
+        total, waiting = total + len(text), waiting + len(text)
+        while waiting - len(tail[0]) >= min(total * VALIDATION_SHARE, VALIDATION_LIMIT):
+            waiting -= len(tail[0])
+            yield trained.add(tail.popleft())
+    if not tail:
+        return
+
+    # Only the first of the queue reaches over the line. It goes whole to one side, unless that is lopsided.
+    first = tail.popleft()
+    wanted = int(min(total * VALIDATION_SHARE, VALIDATION_LIMIT))
+    lacking = max(1, wanted - (waiting - len(first)))
+    if tail and (lacking <= wanted / 2 or (waiting == total and len(first) <= LONG_DOCUMENT)):
+        yield trained.add(first)
+    elif waiting == total or (waiting > total / 4 and len(first) > LONG_DOCUMENT):
+        require(len(first) > 1, "The source holds a single character. Give --source more text.")
+        cut = boundary(first, max(0, len(first) - 3 * lacking), len(first) - lacking)
+        yield trained.add(first[:cut])
+        tail.appendleft(first[cut:])
+    else:
+        tail.appendleft(first)
+
+    # A copy of a training document would flatter the model, so it trains too.
+    validation += [text for text in tail if text not in trained]
+    if validation:
+        yield from (text for text in tail if text in trained)
+    else:
+        say("Warning: all the validation text also occurs in training. Remove the copies from the source.")
+        validation += tail
+
+
+class _SeenTexts:
+    """One bit for each hash value, so memory is fixed. It may claim a text wrongly, but never forgets one."""
+
+    BITS = 1 << 26
+
+    def __init__(self) -> None:
+        self._bits = bytearray(self.BITS // 8)
+
+    def add(self, text: str) -> str:
+        byte, bit = self._place(text)
+        self._bits[byte] |= 1 << bit
+        return text
+
+    def __contains__(self, text: str) -> bool:
+        byte, bit = self._place(text)
+        return bool(self._bits[byte] >> bit & 1)
+
+    def _place(self, text: str) -> tuple[int, int]:
+        return divmod(zlib.crc32(text.encode()) % self.BITS, 8)

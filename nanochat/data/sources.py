@@ -1,0 +1,134 @@
+"""What `--source` means: which files train, which validate, and a checksum for each."""
+
+import os
+import platform
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nanochat.data.folders import Skipped, find_files
+from nanochat.data.formats import KNOWN_EXTENSIONS, Format, extension, format_of, is_compressed, is_paperwork
+from nanochat.data.hub_layout import choose_files
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.files import file_sha256
+from nanochat.runtime.hub import HubFile, list_dataset, matches
+
+CLIMBMIX = "karpathy/climbmix-400b-shuffle"
+CLIMBMIX_SHARDS = 170  # what the recipes train on
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    size: int
+    checksum: str
+    origin: Path | HubFile | None  # None for the text that ships with Python
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.name) or "text"
+
+    @property
+    def stored_size(self) -> int:
+        """A guess, on the safe side, at the bytes that its text takes in the corpus."""
+        packed = self.format == "parquet" or is_compressed(self.name)
+        return int(self.size * (1.1 if packed else 0.6))
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    train: list[SourceFile]
+    val: list[SourceFile]  # if there are none, the end of the training text is held out
+    skipped: Skipped = field(default_factory=dict)
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return (
+            self.val + self.train
+        )  # the order of work: every later stage can use the validation split first
+
+    @property
+    def from_web(self) -> bool:
+        return is_on_hub(self.name)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it comes as parquet shards already, so that each can become a shard of the corpus."""
+        return bool(self.val) and all(file.format == "parquet" for file in self.files)
+
+
+def is_on_hub(name: str) -> bool:
+    return name == "climbmix" or name.startswith("hf:")
+
+
+def canonical_name(name: str) -> str:
+    """The same however the source was spelled, and from whichever folder."""
+    require(name.strip(), "--source is empty. Give builtin, climbmix, hf:REPO, or a file or folder.")
+    if name == "builtin" or is_on_hub(name):
+        return name
+    path = Path(os.path.expanduser(name))
+    # A link to a file keeps its own name, which may be the only one with an extension.
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+
+
+def find_source(name: str, shards: int | None, workspace: Path) -> Source:
+    if name == "builtin":
+        python = SourceFile("Python's documentation", 3_000_000, platform.python_version(), None)
+        return Source(name, [python], [])
+    return _on_hub(name, shards) if is_on_hub(name) else _on_disk(Path(name), shards, workspace)
+
+
+def _on_hub(name: str, shards: int | None) -> Source:
+    if name == "climbmix":
+        train = [file for file in list_dataset(CLIMBMIX).files if matches(file.name, "shard_*.parquet")]
+        require(len(train) > 1, f"{CLIMBMIX} no longer holds shards. Choose another --source.")
+        validation: list[HubFile] = []
+    else:
+        repo, _, subset = name.removeprefix("hf:").partition(":")
+        train, validation = choose_files(list_dataset(repo), repo, subset or None)
+    if not validation and len(train) > 1 and format_of(train[-1].name) == "parquet":
+        validation = [train.pop()]
+
+    def described(files: list[HubFile]) -> list[SourceFile]:
+        return [SourceFile(file.name, file.size, file.checksum, file) for file in files]
+
+    return Source(name, described(_first(train, shards)), described(validation[-1:]))
+
+
+def _on_disk(root: Path, shards: int | None, workspace: Path) -> Source:
+    skipped: Skipped = {}
+    if root.is_dir():
+        paths = find_files(root, workspace, skipped)
+        require(paths, f"{root} holds no file that ends in {KNOWN_EXTENSIONS}. Choose another --source.")
+    else:
+        choices = "--source takes builtin, climbmix, hf:OWNER/NAME, or a file or folder."
+        require(root.exists(), f"{root} does not exist. {choices}")
+        require(root.is_file(), f"{root} is a pipe or device, and we read twice. Save its text in a file.")
+        readable = format_of(root.name) or not extension(root.name)
+        require(readable, f"{root} is in no format that we read. Save or rename it as {KNOWN_EXTENSIONS}.")
+        paths = [root]
+
+    def described(path: Path) -> SourceFile:
+        name = path.name if path == root else path.relative_to(root).as_posix()
+        try:
+            return SourceFile(name, path.stat().st_size, file_sha256(path), path)
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+    data = [path for path in paths if not is_paperwork(path.name)]
+    if len(data) < 2 or any(format_of(path.name) != "parquet" for path in data):
+        if shards is not None:
+            say("--shards does not apply to this source: all of its text is used.")
+        return Source(str(root), [described(path) for path in paths], [], skipped)
+    if paperwork := [path.name for path in paths if is_paperwork(path.name)]:
+        skipped["describes the shards beside it"] = paperwork
+    return Source(
+        str(root), [described(path) for path in _first(data[:-1], shards)], [described(data[-1])], skipped
+    )
+
+
+def _first(files: list, shards: int | None) -> list:
+    if shards is not None and shards > len(files):
+        say(f"The source has only {len(files)} of the {shards} training shards asked for. Using those.")
+    return files[:shards]

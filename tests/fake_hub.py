@@ -1,0 +1,200 @@
+"""A Hugging Face Hub on 127.0.0.1, for the real client libraries to talk to.
+
+    with FakeHub(tmp_path / "hf") as hub:
+        hub.add_folder("karpathy/climbmix-400b-shuffle", shared("data/text"))
+        hub.add("me/notes", {"train.jsonl": b'{"text": "hello"}'})
+        hub.fail("shard_00001.parquet", "damaged", times=1)
+        nanochat("data", "--source", "climbmix", env=hub.env)   # or hub.use(monkeypatch), in this process
+
+Faults: "cut" (the connection ends half-way), "damaged" (one byte is wrong), "missing" (404), "error" (500),
+"stall" (silence half-way, until `hub.release()`). The name "listing" aims a fault at the list of files.
+"""
+
+import hashlib
+import json
+import re
+import threading
+from collections import Counter
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import yaml
+
+PAGE = 5  # entries in a page of a listing; small, so that every test turns pages
+
+
+class FakeHub:
+    def __init__(self, home):
+        self.repos = {}
+        self.downloads = Counter()  # file name: how often its contents were asked for
+        self.xet = False  # offer files over Xet too
+        self._faults = {}
+        self._released = threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.env = {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(Path(home) / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def stop(self):
+        """From now on, connections are refused."""
+        self.release()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def use(self, monkeypatch):
+        for name, value in self.env.items():
+            monkeypatch.setenv(name, value)
+
+    def add(self, repo, files):
+        """`files` maps each name in the data set to its bytes."""
+        self.repos.setdefault(repo, {}).update(files)
+
+    def add_folder(self, repo, folder):
+        paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+        self.add(repo, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+
+    def fail(self, name, fault, times=10**9):
+        self._faults[name] = [fault, times]
+
+    def mend(self):
+        self._faults.clear()
+
+    def release(self):
+        self._released.set()
+
+    def _next_fault(self, name):
+        fault = self._faults.get(name)
+        if not fault or fault[1] == 0:
+            return None
+        fault[1] -= 1
+        return fault[0]
+
+
+def _is_large(name):
+    return name.endswith((".parquet", ".gz", ".zst"))  # the kinds that the Hub keeps outside git
+
+
+def _checksum(name, data):
+    if _is_large(name):
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def _commit(files):
+    return hashlib.sha1(
+        repr([(name, hash(data)) for name, data in sorted(files.items())]).encode()
+    ).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        self.hub, url = self.server.hub, urlsplit(self.path)
+        path = unquote(url.path)
+        api = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(/revision/.*|/tree/.*)?", path)
+        file = re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
+        with suppress(ConnectionError):  # the client was killed
+            if path.startswith("/xet/"):
+                self.xet(path)
+            elif not (match := api or file) or match[1] not in self.hub.repos:
+                self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+            elif file:
+                self.file(self.hub.repos[file[1]], file[2])
+            elif (api[2] or "").startswith("/tree"):
+                self.tree(self.hub.repos[api[1]], url.path, int(parse_qs(url.query).get("cursor", [0])[0]))
+            else:
+                self.info(api[1], self.hub.repos[api[1]])
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", headers=None, fault=None):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        if fault in ("missing", "error"):
+            status, body = {"missing": 404, "error": 500}[fault], b""
+        if fault == "damaged":
+            body = bytes([body[0] ^ 1]) + body[1:]
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "HEAD":
+            return
+        self.wfile.write(body[: len(body) // 2])
+        if fault == "stall":
+            self.hub._released.wait()
+        if fault != "cut":
+            self.wfile.write(body[len(body) // 2 :])
+
+    def info(self, repo, files):
+        card = re.match(rb"---\n(.*?)\n---", files.get("README.md", b""), re.DOTALL)
+        info = {"id": repo, "sha": _commit(files), "siblings": [{"rfilename": name} for name in files]}
+        info |= {"cardData": yaml.safe_load(card[1])} if card else {}
+        self.reply(200, info, fault=self.hub._next_fault("listing"))
+
+    def tree(self, files, path, start):
+        entries = []
+        for name, data in sorted(files.items())[start : start + PAGE]:
+            entry = {"type": "file", "path": name, "size": len(data), "oid": _checksum("", data)}
+            large = {"lfs": {"size": len(data), "oid": _checksum(name, data), "pointerSize": 130}}
+            entries.append(entry | (large if _is_large(name) else {}))
+        link = {"Link": f'<{self.hub.url}{path}?cursor={start + PAGE}>; rel="next"'}
+        self.reply(200, entries, link if start + PAGE < len(files) else {})
+
+    def file(self, files, name):
+        if name not in files:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        checksum = _checksum(name, files[name])
+        headers = {"X-Repo-Commit": _commit(files), "ETag": f'"{checksum}"'}
+        if self.hub.xet and _is_large(name):
+            headers |= {"X-Xet-Hash": checksum, "X-Xet-Refresh-Route": f"{self.hub.url}/xet/token"}
+        if self.command == "HEAD":
+            return self.reply(200, files[name], headers)
+        self.hub.downloads[name] += 1
+        self.reply(200, files[name], headers, self.hub._next_fault(name))
+
+    def xet(self, path):
+        """Enough of Xet's protocol for one file at a time. The name "xet" aims a fault at its contents."""
+        if path == "/xet/token":
+            url, expiry = f"{self.hub.url}/xet/store", 2**32
+            headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "fake", "X-Xet-Token-Expiration": expiry}
+            return self.reply(200, {"casUrl": url, "accessToken": "fake", "exp": expiry}, headers)
+        checksum = path.rpartition("/")[2]
+        stored = (item for files in self.hub.repos.values() for item in files.items())
+        data = next((data for name, data in stored if _checksum(name, data) == checksum), None)
+        if data is None or "/v2/" in path:
+            return self.reply(404)
+        chunks = [data[start : start + 65536] for start in range(0, len(data), 65536)]
+        block = b"".join((b"\0" + len(chunk).to_bytes(3, "little")) * 2 + chunk for chunk in chunks)
+        if path.startswith("/xet/block/"):
+            self.hub.downloads["xet"] += 1
+            return self.reply(206, block, fault=self.hub._next_fault("xet"))
+        if int(re.search(r"\d+", self.headers.get("Range", "0"))[0]) >= len(data):
+            return self.reply(416)
+        span = {"start": 0, "end": len(chunks)}
+        place = {
+            "url": f"{self.hub.url}/xet/block/{checksum}",
+            "url_range": {"start": 0, "end": len(block) - 1},
+        }
+        terms = [{"hash": checksum, "unpacked_length": len(data), "range": span}]
+        fetch = {checksum: [{"range": span, **place}]}
+        self.reply(200, {"offset_into_first_range": 0, "terms": terms, "fetch_info": fetch})
