@@ -81,7 +81,7 @@ def _parquet_records(path: Path, column: str | None) -> Records:
         raise _no_such_column(path, column, kinds)
     likely = [name for name, kind in kinds.items() if "string" in kind or plain_name(name) in LIKELY_COLUMNS]
     if not named and not likely:
-        raise _no_text_column(path, kinds)
+        raise _no_text_column(path, column, kinds)
     return enumerate(read_rows(path, named or likely), start=1)
 
 
@@ -139,12 +139,13 @@ def _choose_column(path: Path, records: list[dict[str, Any]], column: str | None
     rivals = [name for name in names if plain_name(name) == plain_name(column or "text")]
     if rivals and all(sum(name in record for name in rivals) <= 1 for record in records):
         return rivals[0]  # one column, even if records spell it differently
-    if column is not None and not rivals:
-        raise _no_such_column(path, column, names)
-    rivals = rivals or [name for name in names if plain_name(name) in LIKELY_COLUMNS]
-    rivals = rivals or [name for name in names if _is_prose([record.get(name) for record in records])]
     if not rivals:
-        raise _no_text_column(path, names)
+        rivals = [name for name in names if plain_name(name) in LIKELY_COLUMNS]
+        rivals = rivals or [name for name in names if _is_prose([record.get(name) for record in records])]
+        if column is not None and rivals:
+            raise _no_such_column(path, column, names)
+    if not rivals:
+        raise _no_text_column(path, column, names)
     require(
         len(rivals) == 1,
         f"{path} has several columns that could be the text: {_listed(rivals)}. Choose with --text-column.",
@@ -154,6 +155,8 @@ def _choose_column(path: Path, records: list[dict[str, Any]], column: str | None
 
 def _is_prose(cells: list[Any]) -> bool:
     """Several words in a typical cell. Scripts that use no spaces have a word every few characters."""
+    if len(cells) == 1 and isinstance(cells[0], list):  # {"reviews": ["...", "..."]}
+        cells = cells[0][:SAMPLE_RECORDS]
     texts = [cell[:200] for cell in cells if isinstance(cell, str) and cell.strip()]
     words = sum(len(text.split()) + sum(ord(character) > 0xE00 for character in text) / 3 for text in texts)
     # A lone object is more often a file of settings, with a one-line description.
@@ -194,6 +197,8 @@ def _no_such_column(path: Path, column: str, names: Iterable[str]) -> UserError:
     return UserError(f"{path} has no column {column!r}. Give --text-column one of: {_listed(names)}.")
 
 
-def _no_text_column(path: Path, names: Iterable[str]) -> NoText:
+def _no_text_column(path: Path, column: str | None, names: Iterable[str]) -> NoText:
     remedy = "Name one with --text-column. Conversations are for `nanochat sft --data`."
-    return NoText(path, f"has no column of text among {_listed(names)}", remedy)
+    return NoText(
+        path, f"has no column {repr(column) if column else 'of text'} among {_listed(names)}", remedy
+    )

@@ -96,13 +96,11 @@ def _cut_stream(source: Source, column: str | None, folder: Path, remarks: Remar
                     source.skipped.setdefault(error.reason, []).append(file.name)
 
     if source.val:
-        return write_split(folder, "val", documents(source.val)) + write_split(
-            folder, "train", documents(source.train)
-        )
+        names = write_split(folder, "val", documents(source.val))
+        return names + write_split(folder, "train", documents(source.train))
     held_out: list[str] = []
-    return write_split(folder, "train", hold_out(documents(source.train), held_out)) + write_split(
-        folder, "val", held_out
-    )
+    names = write_split(folder, "train", hold_out(documents(source.train), held_out))
+    return names + write_split(folder, "val", held_out)
 
 
 def _local_copies(files: list[SourceFile], folder: Path) -> Generator[tuple[SourceFile, Path], None, None]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nanochat.data import decoding
+from nanochat.data.formats import extension
 from nanochat.runtime.errors import UserError, require
 
 # Between records. A byte-order mark lands here when files are joined, and Ctrl-Z ends some DOS files.
@@ -23,7 +24,9 @@ def read_json(path: Path, encoding: str, is_field: Callable[[str], bool]) -> Ite
     """`is_field` knows the keys of a record, which tells a lone record from an object that wraps many."""
     with decoding.open_text(path, encoding) as stream:
         cursor = _Cursor(stream, path)
-        if cursor.peek() == "{" and cursor.is_wrapper(is_field):
+        # An object this long is taken for a wrapper and walked through, unless the name promises records.
+        longest = 4 * decoding.BLOCK if extension(path.name) == ".json" else decoding.RECORD_LIMIT
+        if cursor.peek() == "{" and cursor.is_wrapper(is_field, longest):
             yield from _unwrap(cursor, is_field)
         while opener := cursor.peek():
             if opener == "[":
@@ -42,6 +45,7 @@ def _elements(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
 def _unwrap(cursor: "_Cursor", is_field: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
     """Walks an object key by key: the elements of its list of objects or, if it has none, itself."""
     line, others, list_key = cursor.line, dict[str, Any](), None
+    held = 0
     cursor.take("{")
     while cursor.peek() == '"':
         key = cursor.take_value()
@@ -54,17 +58,26 @@ def _unwrap(cursor: "_Cursor", is_field: Callable[[str], bool]) -> Iterator[tupl
             list_key = key
             yield from _elements(cursor)
         else:
+            start = cursor.offset
             others[key] = cursor.take_value()
+            held += len(key) + cursor.offset - start
+            if held > decoding.RECORD_LIMIT:
+                raise decoding.too_large(f"{cursor.path}, line {line}")
     cursor.take("}")
-    if list_key is None or any(map(is_field, others)):
+    if list_key is None:
         yield line, others
+    elif cursor.peek() or any(map(is_field, others)):
+        raise UserError(
+            f"{cursor.path}, line {line}: this object may be one record, or hold many in {list_key!r}. "
+            "Save one record a line, in a .jsonl file."
+        )
 
 
 class _Cursor:
     """A place in a stream of text, of which only the part near that place is in memory."""
 
     def __init__(self, stream: IO[str], path: Path) -> None:
-        self.path, self.line = path, 1
+        self.path, self.line, self.offset = path, 1, 0
         self._stream, self._text, self._at = stream, "", 0
         self._parser = json.JSONDecoder(strict=False)  # a raw tab inside a string can mean only one thing
 
@@ -88,9 +101,9 @@ class _Cursor:
         self._advance(end)
         return value
 
-    def is_wrapper(self, is_field: Callable[[str], bool]) -> bool:
+    def is_wrapper(self, is_field: Callable[[str], bool], longest: int) -> bool:
         """Whether the object here may be the whole file and no record itself."""
-        value, end = self._parse(decoding.BLOCK)
+        value, end = self._parse(longest)
         if value is INCOMPLETE:
             return True
         length = end - self._at
@@ -138,6 +151,7 @@ class _Cursor:
 
     def _advance(self, end: int) -> None:
         self.line += self._text.count("\n", self._at, end)
+        self.offset += end - self._at
         self._at = end
 
     def _invalid(self, reason: str) -> UserError:

@@ -7,7 +7,7 @@ only the shards that are not there yet.
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 
 from nanochat.data.corpus import Split
@@ -50,7 +50,7 @@ def write_shard(path: Path, documents: Iterable[str]) -> None:
 def write_split(folder: Path, split: Split, documents: Iterable[str]) -> list[str]:
     """Returns the names of the shards."""
     names = []
-    for index, run in zip(count(), _runs(documents, SHARD_LENGTH)):
+    for index, run in enumerate(_runs(documents, SHARD_LENGTH)):
         names.append(shard_name(split, index))
         write_shard(folder / names[-1], run)
     return names

@@ -4,6 +4,7 @@ import os
 import platform
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from nanochat.data.folders import Skipped, find_files
 from nanochat.data.formats import KNOWN_EXTENSIONS, Format, extension, format_of, is_compressed, is_paperwork
@@ -15,6 +16,8 @@ from nanochat.runtime.hub import HubFile, list_dataset, matches
 
 CLIMBMIX = "karpathy/climbmix-400b-shuffle"
 CLIMBMIX_SHARDS = 170  # what the recipes train on
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ def _on_disk(root: Path, shards: int | None, workspace: Path) -> Source:
     )
 
 
-def _first(files: list, shards: int | None) -> list:
+def _first(files: list[Item], shards: int | None) -> list[Item]:
     if shards is not None and shards > len(files):
         say(f"The source has only {len(files)} of the {shards} training shards asked for. Using those.")
     return files[:shards]

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nanochat.data import decoding
+from nanochat.data.formats import extension
 from nanochat.runtime.errors import UserError, require
 
 SEPARATORS = ",\t;|"
@@ -42,11 +43,15 @@ def read_table(
         return
     if len(top) == decoding.BLOCK and "\n" not in top:
         raise decoding.too_large(f"{path}, line 1")
-    readings = [reading for separator in SEPARATORS if (reading := _try_reading(top, separator, is_field))]
+    is_tsv = extension(path.name) == ".tsv"
+    separators = sorted(
+        SEPARATORS, key=lambda separator: (separator == "\t") != is_tsv
+    )  # the first wins a tie
+    readings = [reading for separator in separators if (reading := _try_reading(top, separator, is_field))]
     require(readings, f"{path} has no header. Add a first row that names the columns, one of them `text`.")
     best = max(readings, key=lambda reading: reading.merit)
     dialect: dict[str, Any] = {"delimiter": best.separator, "skipinitialspace": best.padded}
-    if best.separator == "\t" and not _has_sound_quotes(path, encoding, dialect):
+    if is_tsv and best.separator == "\t" and not _has_sound_quotes(path, encoding, dialect):
         dialect["quoting"] = csv.QUOTE_NONE  # many TSV files quote nothing, and a cell may begin with speech
 
     rows = _rows(path, encoding, dialect, best.header_index)
@@ -55,6 +60,8 @@ def read_table(
     names = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
     for line, row in rows:
         if row == header and len(row) > 1:  # files joined end to end
+            continue
+        if row == ["```"] and top.startswith("```"):  # copied from a chat, with its fence
             continue
         require(
             not "".join(row[len(names) :]).strip(),
@@ -127,8 +134,10 @@ def _try_reading(top: str, separator: str, is_field: Callable[[str], bool]) -> _
     header, body = rows[index], rows[index + 1 :]
     named = any(is_field(cell.strip(' "')) for cell in header)
     fit = sum(len(row) == len(header) for row in body) / max(1, len(body))
-    spaced = [all(cell.startswith(" ") for cell in row[1:]) for row in [header, *body] if len(row) > 1]
-    padded = len(header) > 1 and spaced[0] and sum(spaced) > 0.8 * len(spaced)
+    # Cells that must have been quoted tell nothing of the spaces around them.
+    bare = [cell for row in body for cell in row[1:] if cell and not {separator, '"', "\n"} & set(cell)]
+    spaced = sum(cell.startswith(" ") for cell in bare) > 0.8 * len(bare)
+    padded = spaced and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     return _Reading(separator, index, padded, (named, len(header) > 1, fit))
 
 
@@ -144,7 +153,7 @@ def _find_header(rows: list[list[str]], is_field: Callable[[str], bool]) -> int 
     full = [index for index in labels if len(rows[index]) >= width and all(rows[index][1:width])]
     if width == 1:  # any short text would pass for a name
         full = [index for index in full if index == 0 and len(rows[0]) == 1 and len(rows[0][0].split()) == 1]
-    return min(set(named) & set(labels) or {*named, *full}, default=None)
+    return min(set(named) & set(full) or set(named) & set(labels) or {*named, *full}, default=None)
 
 
 def _could_be_a_name(cell: str) -> bool:

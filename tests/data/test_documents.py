@@ -1,0 +1,220 @@
+"""Every way of saving the same documents gives the same documents, or a message that names the cause."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nanochat.data import decoding, documents
+from nanochat.data.documents import Remarks, documents_in
+from nanochat.data.formats import format_of
+from nanochat.runtime.errors import UserError
+from tests.data.workspaces import json_lines, parquet, write_files
+
+TEXTS = [
+    "The café opened at nine, and closed at five.",
+    'She said "hello"; he left.\n\nA second\tparagraph follows.\n',
+    "  It’s a naïve plan – but it costs €5. ",
+    "NULL",
+    "Der Fuß“ ist schön, größer als | üblich",
+]
+RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+BOOK = "\n\n".join(TEXTS)
+
+
+def table(header=("id", "text"), texts=TEXTS, **dialect):
+    buffer = io.StringIO()
+    rows = [header, *([index, text][-len(header) :] for index, text in enumerate(texts))]
+    csv.writer(buffer, lineterminator="\n", **dialect).writerows(rows)
+    return buffer.getvalue()
+
+
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
+def read(tmp_path, name, contents, column=None):
+    path = write_files(tmp_path, {name: contents}) / name
+    return list(documents_in(path, format_of(name), column, Remarks()))
+
+
+CLEAN = {
+    "a.txt": BOOK,
+    "a.MD": BOOK,
+    "a.jsonl": json_lines(RECORDS).decode(),
+    "a.json": json.dumps(RECORDS, indent=1, ensure_ascii=False),
+    "a.CSV": table(),
+    "a.tsv": table(delimiter="\t"),
+}
+SAVED_AS = {
+    "utf-8": lambda text: ("", text.encode()),
+    "utf-8 with mark": lambda text: ("", text.encode("utf-8-sig")),
+    "crlf": lambda text: ("", text.replace("\n", "\r\n").encode()),
+    "cr": lambda text: ("", text.replace("\n", "\r").encode()),
+    "utf-16 from notepad": lambda text: ("", text.replace("\n", "\r\n").encode("utf-16")),
+    "utf-16-be with mark": lambda text: ("", codecs.BOM_UTF16_BE + text.encode("utf-16-be")),
+    "utf-16-le": lambda text: ("", text.encode("utf-16-le")),
+    "utf-16-be": lambda text: ("", text.encode("utf-16-be")),
+    "utf-32": lambda text: ("", text.encode("utf-32")),
+    "windows-1252": lambda text: ("", text.encode("cp1252")),
+    "gzip": lambda text: (".GZ", gzip.compress(text.encode("cp1252"))),
+    "gzip, unnamed": lambda text: ("", gzip.compress(text.encode())),
+    "unpacked by a browser": lambda text: (".gz", text.encode()),
+    "zstd in two frames": lambda text: (".zst", zstd(text.encode()[:50]) + zstd(text.encode()[50:])),
+    "bzip2": lambda text: (".bz2", bz2.compress(text.encode())),
+    "xz": lambda text: (".xz", lzma.compress(text.encode())),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_encodings_and_compressions(tmp_path, name, saved_as):
+    suffix, contents = SAVED_AS[saved_as](CLEAN[name])
+    assert read(tmp_path, name + suffix, contents) == ([BOOK] if format_of(name) == "text" else TEXTS)
+
+
+LAYOUTS = {
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "declared.csv": "sep=;\n" + table(delimiter=";"),
+    "title.csv": "My texts, exported today\n\n" + table(),
+    "padded title.csv": "Text;\n;\nExported;2024-01-01\n" + table(delimiter=";"),
+    "title and other column.csv": "Reviews\n" + table(("id", "review")),
+    "one column.csv": "A title, with a comma\n" + table(("Text",)),
+    "one column, semicolons.csv": table(("text",), delimiter=";"),
+    "spaced names.csv": table((" id ", " Text ")),
+    "index.csv": table(("", "text")),
+    "gaps.csv": "\n" + table() + "\n,\n7,\n8\n   \n",
+    "joined.csv": table(texts=TEXTS[:2]) + table(texts=TEXTS[2:]),
+    "all quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "fenced.csv": "```csv\n" + table(("text",)) + "```\n",
+    "lines.json": json_lines(RECORDS),
+    "array.jsonl": json.dumps(RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": RECORDS, "count": 5}),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped strings.json": json.dumps({"reviews": TEXTS}),
+    "pandas.json": json.dumps({"id": dict(enumerate(range(5))), "text": dict(enumerate(TEXTS))}),
+    "gaps.jsonl": b'\n{"text": null}\n{"text": NaN}\n{"id": 9}\n\n' + json_lines(RECORDS) + b'{"text": " "}',
+    "joined.jsonl": b"".join(codecs.BOM_UTF8 + json_lines([record]) for record in RECORDS),
+    "spellings.jsonl": json_lines(
+        {" Text" if index % 2 else "text": text} for index, text in enumerate(TEXTS)
+    ),
+    "content.jsonl": json_lines({"title": "A title of many words", "content": text} for text in TEXTS),
+    "nested.jsonl": json_lines({"parts": [{"text": "no"}], "text": text} for text in TEXTS),
+    "a.parquet": parquet(id=range(6), Text=[None, *TEXTS]),
+    "bytes.parquet": parquet(text=[text.encode() for text in TEXTS]),
+    "prose.parquet": parquet(url=["http://a.b/c"] * 5, review=TEXTS),
+    "a.parquet.gz": gzip.compress(parquet(text=TEXTS)),
+    "a.parquet.zst": zstd(parquet(text=TEXTS)),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(tmp_path, name):
+    assert read(tmp_path, name, LAYOUTS[name]) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "expected"),
+    [
+        ("unquoted.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"Open\n3\tend', ['"Hi," he said', '"Open', "end"]),
+        ("spaced.csv", 'id, text\n1, one\n2,"two, too"\n3, three', ["one", "two, too", "three"]),
+        ("kinds.csv", "id,review,kind\n1,A good long review here.,text\n2,And one more of them.,text", None),
+        ("half.jsonl", '{"text": "a\\ud83d"}\n{"text": 1984}', ["a\ufffd", "1984"]),
+        ("late.txt", b"a" * 900_000 + b"\xe9", ["a" * 900_000 + "é"]),
+        ("one.json", '{"authors": [{"name": "A"}], "text": "all"}', ["all"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
+)
+def test_awkward_files(tmp_path, name, contents, expected):
+    assert read(tmp_path, name, contents) == (
+        expected or ["A good long review here.", "And one more of them."]
+    )
+
+
+REFUSED = {
+    "rivals.jsonl": (json_lines([{"body": "a b", "content": "c d"}]), "'body', 'content'.*--text-column"),
+    "rivals.csv": ("question,answer\nWhat is it then?,It is a thing.\n", "'question', 'answer'"),
+    "twice.csv": ("text,text\na,b\n", "several columns"),
+    "twice.parquet": (parquet(text=["a"], Text=["b"]), "several columns"),
+    "drift.jsonl": (json_lines([{"text": "a"}, {"content": "b"}]), "line 2: .*'content'"),
+    "broken.jsonl": ('{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: .*not valid JSON"),
+    "short.json": ('[{"text": "a"},\n{"text": "b"}', "ends too soon"),
+    "deep.json": ("[" * 100_000, "nested too deeply"),
+    "list.jsonl": (json_lines([{"text": "a"}, {"text": ["b"]}]), "line 2: 'text' holds a list"),
+    "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "'train' and 'test'"),
+    "chat.jsonl": (json_lines([{"messages": [{"content": "a"}]}] * 2), "sft --data"),
+    "ragged.csv": ("id,text\n1,a\n2,b, and c\n3,d\n", "line 3: the row has 3 cells"),
+    "open quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: the quotes"),
+    "headless.csv": ("1,It begins at once.\n2,And goes on.\n", "no header"),
+    "mixed.txt": ("café\n".encode() + "café\n".encode("cp1252"), "line 2: .*not UTF-8"),
+    "russian.txt": ("Всё смешалось в доме".encode("cp1251"), "Save it as UTF-8"),
+    "japanese.txt": ("吾輩は猫である".encode("shift_jis"), "Save it as UTF-8"),
+    "odd.txt": ("text".encode("utf-16")[:-1], "not UTF-16"),
+    "binary.txt": (bytes(range(256)), "binary"),
+    "empty.txt": (" \n", "is empty"),
+    "short.txt.gz": (gzip.compress(BOOK.encode())[:-9], "cut short"),
+    "short.txt.zst": (zstd(BOOK.encode())[:-9], "cut short"),
+    "short.parquet": (parquet(text=TEXTS)[:-9], "not a sound parquet"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_message_names_the_file_and_the_cause(tmp_path, name):
+    contents, cause = REFUSED[name]
+    with pytest.raises(UserError, match=f"{name}.*{cause}"):
+        read(tmp_path, name, contents)
+
+
+def test_text_column_settles_a_choice(tmp_path):
+    assert read(tmp_path, "a.csv", "Body,content\na,b\n", column="body") == ["a"]
+    with pytest.raises(UserError, match=r"no column 'bdy'.*'Body', 'content'"):
+        read(tmp_path, "a.csv", "Body,content\na,b\n", column="bdy")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("length", [1100, 50_000])
+def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch, name, length):
+    monkeypatch.setattr(decoding, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(decoding, "BLOCK", 64)
+    texts = ["short", "x" * length]
+    lines = json_lines({"text": text} for text in texts)
+    contents = {"a.csv": table(texts=texts), "a.parquet": parquet(text=texts)}.get(name, lines)
+    with pytest.raises(UserError, match="over the limit of 1,000"):
+        read(tmp_path, name, contents)
+
+
+@pytest.mark.parametrize("text", ["A paragraph of words.\n\n" * 300, "x" * 7000], ids=["prose", "one word"])
+def test_a_long_text_is_cut_without_loss(tmp_path, monkeypatch, text):
+    monkeypatch.setattr(documents, "DOCUMENT_LIMIT", 1000)
+    monkeypatch.setattr(documents, "PIECE_LENGTH", 200)
+    monkeypatch.setattr(decoding, "BLOCK", 333)
+    for pieces in read(tmp_path, "a.txt", text), read(tmp_path, "a.parquet", parquet(text=[text])):
+        assert "".join(pieces) == text
+        assert all(0 < len(piece) <= 200 and piece.endswith(text[-2:]) for piece in pieces)
+
+
+some_texts = st.lists(st.text(max_size=30).filter(str.strip), min_size=1, max_size=8)
+
+
+@given(some_texts, st.integers(1, 40), st.sampled_from(["lines", "array", "wrapped"]), st.booleans())
+def test_json_reads_the_same_wherever_the_blocks_end(tmp_path_factory, texts, block, layout, escaped):
+    records = [{"score": -1.5e-7, "good": True, "text": text} for text in texts]
+    values = {"lines": records, "array": [records], "wrapped": [{"size": 12.5e30, "rows": records}]}[layout]
+    contents = "\n".join(json.dumps(value, ensure_ascii=escaped) for value in values)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "BLOCK", block)
+        assert read(tmp_path_factory.getbasetemp(), "blocks.json", contents) == texts
+
+
+@given(st.lists(st.text('ab ,;|\t"\né', max_size=12).filter(str.strip), min_size=1), st.sampled_from(",;\t|"))
+def test_any_table_that_a_program_wrote_reads_back(tmp_path_factory, texts, separator):
+    assert read(tmp_path_factory.getbasetemp(), "any.csv", table(texts=texts, delimiter=separator)) == texts

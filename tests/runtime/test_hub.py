@@ -1,0 +1,117 @@
+"""The real huggingface_hub and hf_xet, against a local server that misbehaves on request."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from nanochat.runtime import hub as hub_module
+from nanochat.runtime.errors import RunError, UserError
+from nanochat.runtime.hub import dataset_files, matches
+from tests.fake_hub import FakeHub
+
+FILES = {f"data/train-{index}.parquet": random.Random(index).randbytes(300_000) for index in range(2)}
+FILES |= {"data/test-0.parquet": b"test", "data/old/train-0.parquet": b"old", "a.txt": b"a", "b.txt": b"b"}
+FIRST = "data/train-0.parquet"
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(hub_module, "PAUSES", (0,))
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1500000000")
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1500000000")
+    with FakeHub(tmp_path / "hf") as hub:
+        hub.use(monkeypatch)
+        hub.add("a/b", FILES)
+        yield hub
+
+
+def fetch(pattern=FIRST):
+    return [path.read_bytes() for path in dataset_files("a/b", pattern)]
+
+
+def test_files_are_fetched_once_and_then_need_no_network(hub):
+    expected = [FILES[FIRST], FILES["data/train-1.parquet"]]
+    assert fetch("data/train-*.parquet") == expected
+    hub.stop()
+    assert fetch("data/train-*.parquet") == expected
+    with pytest.raises(RunError, match="Could not download the list of files of a/b"):
+        fetch("a.txt")
+
+
+@slow
+def test_a_cached_file_that_rots_is_fetched_again(hub):
+    (path,) = dataset_files("a/b", "a.txt")
+    path.write_bytes(b"z")
+    assert fetch("a.txt") == [b"a"]
+
+
+@pytest.mark.parametrize(
+    "fault", ["cut", "damaged", *(pytest.param(f, marks=slow) for f in ("missing", "error"))]
+)
+def test_a_passing_fault_is_retried(hub, fault):
+    hub.fail(FIRST, fault, times=1)
+    assert fetch() == [FILES[FIRST]]
+    assert hub.downloads[FIRST] > 1
+
+
+@slow
+@pytest.mark.parametrize("fault", ["cut", "damaged", "missing", "error"])
+def test_a_lasting_fault_fails_and_leaves_no_file(hub, tmp_path, fault):
+    hub.fail(FIRST, fault)
+    with pytest.raises(RunError, match=f"Could not download {FIRST} of a/b"):
+        fetch()
+    assert not list(tmp_path.rglob("*.parquet"))
+
+
+@pytest.mark.parametrize("name", [FIRST, pytest.param("listing", marks=slow)])
+def test_silence_is_named(hub, monkeypatch, name):
+    monkeypatch.setattr(hub_module, "STALL_SECONDS", 2)
+    monkeypatch.setattr(hub_module, "PAUSES", ())
+    hub.fail(name, "stall")
+    with pytest.raises(RunError, match="of a/b: nothing arrived for 2 s"):
+        fetch()
+
+
+def test_xet(hub):
+    hub.xet = True
+    assert fetch() == [FILES[FIRST]]
+    assert set(hub.downloads) == {"xet"}
+
+
+@slow
+@pytest.mark.parametrize("fault", ["stall", "missing"])
+def test_when_xet_fails_plain_http_takes_over(hub, monkeypatch, fault):
+    monkeypatch.setattr(hub_module, "STALL_SECONDS", 3)
+    monkeypatch.setattr(hub_module, "PAUSES", (0, 0, 0))
+    hub.xet = True
+    hub.fail("xet", fault)
+    assert fetch() == [FILES[FIRST]]
+    assert hub.downloads["xet"] >= 2 and hub.downloads[FIRST] == 1
+
+
+@slow
+def test_eight_ranks_download_each_file_once(hub):
+    code = "from nanochat.runtime.hub import dataset_files; print(dataset_files('a/b', 'data/train-*'))"
+    ranks = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(8)]
+    assert len({rank.communicate()[0] for rank in ranks}) == 1
+    assert [rank.returncode for rank in ranks] == [0] * 8
+    assert hub.downloads == {FIRST: 1, "data/train-1.parquet": 1}
+
+
+def test_wrong_names(hub):
+    with pytest.raises(UserError, match=r"no data set a/c.*HF_TOKEN"):
+        dataset_files("a/c", "*")
+    with pytest.raises(UserError, match="OWNER/NAME"):
+        dataset_files("https://example/a/b", "*")
+    with pytest.raises(RunError, match=r"no file like \*\.csv"):
+        fetch("*.csv")
+
+
+def test_globs():
+    assert (
+        matches("a/b/c.txt", "**/*.txt") and matches("c.txt", "**/*.txt") and matches("a-3.txt", "a-[0-9].*")
+    )
+    assert not matches("a/c.txt", "*.txt") and not matches("aXtxt", "a.txt")
