@@ -1,44 +1,10 @@
-"""The table of verbs. Only the chosen verb's module is imported, so `--help` does not wait for torch."""
+"""The entry point: run a verb, and turn what we expect to go wrong into one message and an exit code."""
 
-import importlib
 import os
 import sys
 
+from nanochat.commands.verbs import VERBS, run_verb, usage
 from nanochat.runtime.errors import RunError
-
-VERBS = {
-    "quickstart": "run every stage at laptop size, then chat",
-    "data": "gather text into a corpus",
-    "tokenizer": "train a tokenizer on the corpus",
-    "pack": "tokenize the corpus and pack it into rows",
-    "fetch": "download what evaluation and fine-tuning will need",
-    "pretrain": "train a model on the rows",
-    "sft": "fine-tune a model on conversations",
-    "eval": "score a model: CORE or bits per byte",
-    "generate": "continue a text",
-    "chat": "talk to a model in the terminal",
-    "import": "convert a checkpoint of karpathy/nanochat",
-}
-MODULES = {"eval": "evaluate", "import": "convert"}  # names that Python has taken
-
-
-def usage() -> str:
-    verbs = "\n".join(f"  {verb:<11} {summary}" for verb, summary in VERBS.items())
-    return f"usage: nanochat VERB [FLAGS]\n\n{verbs}\n\n`nanochat VERB --help` lists a verb's flags."
-
-
-def run(verb: str, flags: list[str]) -> None:
-    import tyro
-
-    command = importlib.import_module(f"nanochat.commands.{MODULES.get(verb, verb)}")
-    config = tyro.cli(
-        command.Config,
-        args=flags,
-        prog=f"nanochat {verb}",
-        description=VERBS[verb].capitalize() + ".",
-        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
-    )
-    command.main(config)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -53,7 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"error: there is no verb {verb!r}.\n\n{usage()}", file=sys.stderr)
         sys.exit(2)
     try:
-        run(verb, flags)
+        run_verb(verb, flags)
     except RunError as error:
         if not error.echo:
             print(f"{error.label}: {error}", file=sys.stderr)

@@ -27,6 +27,7 @@ def open_machine(
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # a nearly full GPU must not lose memory to fragmentation
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     device = choose_device(flags.device_type)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and prompts have many
     try:
         with join_world(device, stall_seconds) as world:
             yield world, choose_dtype(device, flags.dtype)

@@ -5,6 +5,7 @@ loss covers it. The rows of step t depend on t and the seed alone, so a run resu
 data on any number of GPUs, with no loader state to save.
 """
 
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -104,27 +105,37 @@ class PackedCorpus:
 
     train: Rows
     val: Rows
+    cropped: bool
     fingerprint: str
 
     @classmethod
-    def open(cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path) -> "PackedCorpus":
+    def open(
+        cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path, name: str = "rows"
+    ) -> "PackedCorpus":
         """Refuses rows that `tokenizer`, which came from `tokenizer_folder`, did not make."""
-        stage = Stage(workspace / "rows", "rows")
-        remedy = f"Run `nanochat pack --dir {workspace}` first."
+        stage = Stage(workspace / name, "rows")
+        words = ["nanochat", "pack", "--dir", str(workspace)]
+        remedy = f"Run `{shlex.join(words)}` first."
         settings, sizes = stage.settings(remedy), stage.result(remedy)["files"]
         context = settings["--max-seq-len"]
-        repack = f"nanochat pack --dir {workspace} --max-seq-len {context}{' --crop' * settings['--crop']} --overwrite"
+        words += ["--max-seq-len", str(context), *["--crop"] * settings["--crop"], "--overwrite"]
         if tokenizer_folder != workspace / "tokenizer":
-            repack += f" --tokenizer {tokenizer_folder}"
+            words += ["--tokenizer", str(tokenizer_folder)]
+        remedy = f"Run `{shlex.join(words)}`." if name == "rows" else f"Delete {stage.folder}."
         require(
             settings["tokenizer"] == tokenizer.fingerprint,
-            f"{stage.folder} is stale: it was packed with another tokenizer than {tokenizer_folder}. Run `{repack}`.",
+            f"{stage.folder} is stale: its tokenizer is not the one in {tokenizer_folder}. {remedy}",
+        )
+        corpus = Stage(workspace / "corpus", "corpus")  # which may be gone: training needs only the rows
+        require(
+            not corpus.finished or corpus.result("")["plan"]["fingerprint"] == settings["corpus"],
+            f"{stage.folder} is stale: the corpus has changed since it was packed. {remedy}",
         )
         splits: dict[str, list[Path]] = {"train": [], "val": []}
-        for name, size in sizes.items():
-            file = stage.folder / name
+        for relative, size in sizes.items():
+            file = stage.folder / relative
             if not file.is_file() or file.stat().st_size != size:
-                raise UserError(f"{file} is missing or cut short. Run `{repack}`.")
+                raise UserError(f"{file} is missing or cut short. {remedy}")
             splits[file.parent.name].append(file)
         train, val = (Rows(files, context, tokenizer.vocab_size) for files in splits.values())
-        return cls(train, val, fingerprint(settings))
+        return cls(train, val, settings["--crop"], fingerprint(settings))

@@ -1,4 +1,4 @@
-"""Bits per byte: the loss, measured against bytes of text and not tokens, so that any two tokenizers compare."""
+"""Bits per byte: the loss measured against bytes of text, not tokens, so that any two tokenizers compare."""
 
 import math
 from collections.abc import Iterator, Sequence

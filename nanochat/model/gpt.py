@@ -146,7 +146,7 @@ class GPT(nn.Module):
         return kernels.compile(GPT.back_out)(self, x, middle)
 
     def smear(self, embedded: Tensor, positions: Tensor) -> Tensor:
-        """(B, 1+T, C) -> (B, T, C): mix some of the previous token into each, a free head start on bigrams."""
+        """(B, 1+T, C) -> (B, T, C): mix some of the previous token into each, a head start on bigrams."""
         embedded = rms(embedded)
         previous, current = embedded[:, :-1], embedded[:, 1:]
         gate = torch.sigmoid((current[..., :SMEAR_CHANNELS] * self.smear_gate).sum(dim=-1))  # (B, T), in fp32

@@ -144,9 +144,8 @@ def choose_kernels(
     # A GPU wants few large launches; a CPU wants a chunk that stays in its cache.
     chunk_logits = {"cuda": 2**29, "mps": 2**25}.get(device.type, 2**22) if chunked else None
     precision = str(dtype).removeprefix("torch.") + (" with fp8" if fp8 else "")
-    say(
-        f"Computing on {world.size} x {device.type} in {precision}, {name}, {'un' * (compiler is uncompiled)}compiled."
-    )
+    compiled = "uncompiled" if compiler is uncompiled else "compiled"
+    say(f"Computing on {world.size} x {device.type} in {precision}, {name}, {compiled}.")
     if fp8 and device.type == "cpu":
         say("A CPU only emulates fp8: the numbers are a GPU's, but it is slower than without --fp8.")
     return Kernels(chosen, fp8, chunk_logits, compiler)

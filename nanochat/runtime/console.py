@@ -1,6 +1,7 @@
 """Progress goes to standard error, so that standard output holds results alone."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -57,6 +58,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     Console(markup=False, highlight=False).print(table)
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which text could command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def print_stream(pieces: Iterable[str]) -> None:
+    """A result that arrives piece by piece, on standard output, and a newline."""
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack a character that the model writes
+    for piece in pieces:
+        piece = piece.encode(encoding, "replace").decode(encoding)
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print()
 
 
 def duration(seconds: float) -> str:

@@ -36,9 +36,7 @@ def choose_device(wanted: str | None) -> torch.device:
     """This process's device. ROCm's GPUs also go by the name cuda."""
     if wanted in (None, "cuda") and torch.cuda.is_available():
         index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-        require(
-            index < count, f"torchrun started more processes than the {count} GPUs. Lower --nproc-per-node."
-        )
+        require(index < count, f"There are only {count} GPUs. Lower torchrun's --nproc-per-node.")
         torch.cuda.set_device(index)
         return torch.device("cuda", index)
     if wanted in (None, "cuda") and nvidia_gpu_is_present():  # never bill a GPU's price for a CPU's work

@@ -86,11 +86,10 @@ class World:
             dist.all_gather_object(values, value, group=self.hosts)
         return values
 
-    def on_all(self, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. If one rank fails they all do, so that none is left waiting."""
+    def on_each(self, work: Callable[[], Result]) -> Result:
+        """Every rank does the work. If one fails they all do, so that none is left waiting."""
         if self.size == 1:
-            return [work()]
-        result: Any = None
+            return work()
         failure: RunError | None = None
         with self.patience():
             try:
@@ -98,13 +97,16 @@ class World:
             except RunError as error:
                 failure = error
             except Exception as error:
-                self.gather((None, RunError(f"Rank {self.rank} failed with {first_line(error)}")))
+                self.gather(RunError(f"Rank {self.rank} failed with {first_line(error)}"))
                 raise
-            results, failures = zip(*self.gather((result, failure)), strict=True)
-        for failure in filter(None, failures):
-            failure.echo = not self.is_main
-            raise failure
-        return list(results)
+            for first in filter(None, self.gather(failure)):
+                first.echo = not self.is_main
+                raise first
+        return result
+
+    def on_all(self, work: Callable[[], Result]) -> list[Result]:
+        """The same, and every rank gets all the results."""
+        return self.gather(self.on_each(work))
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Rank 0 does the work, and every rank gets its result."""

@@ -6,7 +6,8 @@ that they were learned, so that list is what we store.
 
 import base64
 import codecs
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -34,6 +35,17 @@ SPECIAL_TOKENS = (
 )
 SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
 FILE_NAME = "vocabulary.json"
+LONGEST_BLANK = 100_000
+
+
+def safe_pieces(text: str) -> Iterator[str]:
+    """The text, cut inside any huge run of white space: that would overflow the regex engine's stack."""
+    start = 0
+    for blank in re.finditer(r"\s{1000,}", text) if len(text) > LONGEST_BLANK else ():
+        for cut in range(blank.start() + LONGEST_BLANK, blank.end(), LONGEST_BLANK):
+            yield text[start:cut]
+            start = cut
+    yield text[start:]
 
 
 class Tokenizer:
@@ -58,13 +70,17 @@ class Tokenizer:
 
         trainer = rustbpe.Tokenizer()
         ordinary = vocab_size - len(SPECIAL_TOKENS)
-        trainer.train_from_iterator(iter(texts), ordinary, buffer_size=512, pattern=SPLIT_PATTERN)
+        pieces = (piece for text in texts for piece in safe_pieces(text))
+        trainer.train_from_iterator(pieces, ordinary, buffer_size=512, pattern=SPLIT_PATTERN)
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
         return cls(list(dict.fromkeys(bytes(token) for token, _ in ranked)))
 
     def encode(self, text: str) -> list[int]:
         """Text that spells a special token stays ordinary text, so a user cannot forge a turn."""
-        return self._encoding.encode_ordinary(text)
+        ids: list[int] = []
+        for piece in safe_pieces(text):
+            ids += self._encoding.encode_ordinary(piece)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode(ids)

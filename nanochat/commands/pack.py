@@ -1,0 +1,28 @@
+"""`nanochat pack`: turn the corpus into rows of tokens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanochat.commands.flags import StageFlags
+from nanochat.data.corpus import Corpus
+from nanochat.data.packer import pack_corpus
+from nanochat.runtime.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(StageFlags):
+    max_seq_len: int = 2048
+    """Tokens in a row: the context that the model will be trained with."""
+    crop: bool = False
+    """Drop the end of a document that overflows its row, as the recipes do. Without it, no text is lost."""
+    tokenizer: Path | None = None
+    """A model folder whose tokenizer to use, in place of DIR/tokenizer."""
+    wait: bool = False
+    """Start on the first shards while a `data` command beside this one brings the rest."""
+
+
+def main(config: Config) -> None:
+    require(1 <= config.max_seq_len <= 2**20, f"--max-seq-len must be from 1 to {2**20}.")
+    corpus = Corpus.open(config.dir, config.wait)
+    tokenizer = config.tokenizer or config.dir / "tokenizer"
+    pack_corpus(corpus, config.dir / "rows", tokenizer, config.max_seq_len, config.crop, config.overwrite)

@@ -1,0 +1,55 @@
+"""`nanochat quickstart`: the whole pipeline at a size that takes a laptop a few minutes.
+
+The model learns the shape of a conversation and the use of its calculator. It is far too small to know things.
+"""
+
+import shlex
+import sys
+from dataclasses import dataclass
+
+from nanochat.commands.flags import DeviceFlags, StageFlags
+from nanochat.commands.verbs import run_verb
+from nanochat.runtime.console import say
+
+# Uncompiled: it needs no C++ compiler, and at this size compiling would take longer than it saves.
+PRETRAIN = """--depth 4 --aspect-ratio 32 --head-dim 32 --total-batch-size 2048 --num-iterations 500
+    --matrix-lr 0.2 --embedding-lr 1 --unembedding-lr 0.03 --weight-decay 0.02 --core-metric-every -1 --no-compile"""
+SFT = "--data identity:3 arithmetic spelling:0.5 --num-iterations 600 --no-compile"
+QUESTIONS = "Who are you?", "What is 482 times 17?", "How many r are in strawberry?"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(StageFlags, DeviceFlags):
+    source: str = "builtin"
+    """The text to learn from: builtin, or a file or folder of your own."""
+    text_column: str | None = None
+    """Which column holds the text, if that is not plain."""
+
+
+def main(config: Config) -> None:
+    def nanochat(verb: str, *flags: object) -> None:
+        words = [verb, *map(str, flags)]
+        say(f"\n$ nanochat {shlex.join(words)}")
+        run_verb(verb, words[1:])
+
+    stage = ["--dir", config.dir, *["--overwrite"] * config.overwrite]
+    device = [
+        f"--{name.replace('_', '-')}={value}"
+        for name in ("device_type", "dtype")
+        if (value := getattr(config, name))
+    ]
+    column = [f"--text-column={config.text_column}"] if config.text_column else []
+    base, chat_model = config.dir / "base", config.dir / "sft" / "model"
+
+    nanochat("data", *stage, "--source", config.source, *column)
+    nanochat("tokenizer", *stage, "--vocab-size", 2048)
+    nanochat("pack", *stage, "--max-seq-len", 128)
+    nanochat("pretrain", *stage, *device, *PRETRAIN.split())
+    nanochat("sft", *stage, *device, "--model", base / "model", "--state", base / "state", *SFT.split())
+    for question in QUESTIONS:
+        nanochat("chat", *device, "--model", chat_model, "--temperature", 0, "--prompt", question)
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        nanochat("chat", *device, "--model", chat_model)
+    say(
+        f"\nTo talk to it: {shlex.join([sys.executable, '-m', 'nanochat', 'chat', '--model', str(chat_model)])}"
+    )

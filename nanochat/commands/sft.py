@@ -1,0 +1,150 @@
+"""`nanochat sft`: teach a pretrained model to take the assistant's part in a conversation.
+
+It is pretraining's loop on other rows: conversations, with the loss only on what the assistant says.
+"""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nanochat.checkpoint import ModelFolder
+from nanochat.commands.flags import flag, require_positive
+from nanochat.commands.sources import SourceFlags
+from nanochat.commands.training import (
+    TrainingFlags,
+    assemble_run,
+    claim_run,
+    require_room_to_save,
+    training_machine,
+)
+from nanochat.data.mixture import Source, fit, pack_mixture, spill
+from nanochat.data.rows import Rows
+from nanochat.runtime.console import duration, say
+from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.files import fingerprint, remove
+from nanochat.runtime.stage import Stage
+from nanochat.runtime.world import World
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.run import Course
+from nanochat.train.scaling import require_whole_rows
+from nanochat.train.schedule import FinetuneSchedule
+from nanochat.train.state import latest_save, load_state, read_save
+
+SCRATCH = ".rows"  # in the run's folder, until the run is finished
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(TrainingFlags, SourceFlags):
+    model: Path
+    """The model folder to start from."""
+    name: str = "sft"
+    """The run's folder in the workspace."""
+    state: Path | None = None
+    """The state/ folder of that model's run, for its optimizer moments. Without it they start at zero."""
+    num_iterations: int | None = None
+    """How many updates. By default one pass over the mixture."""
+    total_batch_size: int | None = None
+    """Tokens in each update, over all ranks. By default as in the model's own training."""
+    max_seq_len: int | None = None
+    """Tokens in a row; longer conversations are cut. By default the model's context."""
+
+
+def main(config: Config) -> None:
+    with training_machine(config) as (world, dtype):
+        start, save = world.on_each(lambda: open_start(config))
+        context = config.max_seq_len or start.config.context
+        inherited = start.training.get("total_batch_size", 32 * context)
+        batch = config.total_batch_size or max(1, inherited // context) * context
+        world.on_each(lambda: require_whole_rows(batch, context))
+        sources = world.on_each(config.sources)
+        world.on_main(lambda: check_sources(sources, start.tokenizer, context))
+
+        rates = config.rates(Rates(weight_decay=0.0))
+        settings = {flag(name): value for name, value in asdict(rates).items()} | {
+            "--model": start.fingerprint,
+            "--state": save and fingerprint({key: read_save(save)[key] for key in ("step", "updates")}),
+            "--data": [f"{source.name}:{source.epochs:g} ({source.fingerprint})" for source in sources],
+            "--num-iterations": config.num_iterations,
+            "--total-batch-size": batch,
+            "--max-seq-len": context,
+            "--seed": config.seed,
+            "--fp8": config.fp8,
+        }
+        inputs = [config.model, config.state, config.task_data, *(source.file for source in sources)]
+        with claim_run(config, world, settings, inputs, stage="sft", model=asdict(start.config)) as stage:
+            if stage is None:
+                return
+            rows = pack_conversations(
+                sources, start.tokenizer, context, config.seed, config.folder / SCRATCH, world
+            )
+            world.on_main(lambda: require_room_to_save(config.folder, start.config, dtype))
+            steps = config.num_iterations or -(-len(rows) * context // batch)
+            course = Course(
+                rows, steps, batch, FinetuneSchedule(steps), config.seed, config.num_iterations is None
+            )
+            model = world.on_each(lambda: start.load(world.device, torch.float32))
+            run = assemble_run(
+                config, world, dtype, model, start.tokenizer, parameter_groups(model, rates), course
+            )
+            if save:  # a resumed run then loads its own over them
+                world.on_each(lambda: load_state(save, run.optimizer, moments_only=True))
+            seconds = run.complete()["training_seconds"]
+            world.on_main(lambda: finish(stage, seconds))
+
+
+def open_start(config: Config) -> tuple[ModelFolder, Path | None]:
+    config.check()
+    require_positive(config, "max_seq_len")
+    start, save = ModelFolder.open(config.model), None
+    if config.state:
+        save = latest_save(config.state)
+        require(
+            save, f"--state {config.state} holds no saved step. Give a run's state folder: DIR/base/state."
+        )
+    return start, save
+
+
+def check_sources(sources: list[Source], tokenizer: Tokenizer, context: int) -> None:
+    """Before the run's folder is touched, so that bad input costs nothing even with --overwrite."""
+    for source in sources:
+        for _ in source.conversations() if source.file else ():
+            pass  # reading is the check
+    if not any(fit(tokenizer, each, context)[0] for source in sources for each in source.conversations()):
+        raise UserError(
+            f"Nothing is left to learn: no conversation has a reply within its first {context} tokens. "
+            "Raise --max-seq-len, or give shorter conversations."
+        )
+
+
+def pack_conversations(
+    sources: list[Source], tokenizer: Tokenizer, context: int, seed: int, scratch: Path, world: World
+) -> Rows:
+    path, spills = scratch / "rows.bin", []
+    if not world.on_main(path.exists):
+        world.on_each(lambda: scratch.mkdir(exist_ok=True))
+        for index, source in enumerate(sources):
+            mine = scratch / f"{index}-{world.rank}.spill"
+            shares = world.gather(
+                world.on_each(partial(spill, source, tokenizer, context, mine, world.rank, world.size))
+            )
+            spills.append(shares)
+            counts = sum((share.counts for share in shares), Counter[str]())
+            say(
+                f"{source.name} x {source.epochs:g}: {counts['whole']:,} conversations whole, "
+                f"{counts['cut']:,} cut to {context} tokens, {counts['skipped']:,} skipped with no reply by then."
+            )
+        world.on_main(lambda: pack_mixture(sources, spills, path, context, tokenizer.vocab_size, seed))
+        world.on_main(lambda: [file.unlink() for file in list(scratch.glob("*.spill"))])
+    return Rows([path], context, tokenizer.vocab_size)
+
+
+def finish(stage: Stage, seconds: float) -> None:
+    stage.finish(training_seconds=seconds)
+    with suppress(OSError):  # Windows will not delete a file that is mapped
+        remove(stage.folder / SCRATCH)
+    print(f"{stage.folder / 'model'}: trained for {duration(seconds)}")

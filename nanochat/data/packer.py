@@ -1,0 +1,144 @@
+"""Tokenizing and packing a corpus before training, one shard a process, so that no GPU ever waits for it."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nanochat.data.corpus import Corpus, read_documents
+from nanochat.data.packing import pack_documents
+from nanochat.data.rows import row_dtype, write_rows
+from nanochat.runtime.console import progress, say
+from nanochat.runtime.errors import RunError, require
+from nanochat.runtime.files import read_record, require_space, write_record
+from nanochat.runtime.stage import Stage
+from nanochat.tokenizer.bpe import Tokenizer
+
+WORTH_PROCESSES = 4_000_000  # bytes of corpus
+MOST_WORKERS = 48
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    shard: Path
+    folder: Path
+    tokenizer_folder: Path
+    context: int
+    crop: bool
+
+    @property
+    def rows(self) -> Path:
+        return self.folder / self.shard.parent.name / f"{self.shard.stem}.bin"
+
+    @property
+    def counts(self) -> Path:
+        return self.rows.with_suffix(".json")  # written last, so it marks the shard as done
+
+    def run(self) -> None:
+        tokenizer = Tokenizer.load(self.tokenizer_folder)
+        counts = {"tokens": 0, "kept": 0}
+
+        def documents() -> Iterator[np.ndarray]:
+            for text in read_documents(self.shard):
+                tokens = np.array(tokenizer.encode(text), dtype=np.uint32)
+                counts["tokens"] += len(tokens)
+                yield tokens
+
+        def rows() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for row in pack_documents(documents(), tokenizer.bos, self.context + 1, self.crop):
+                counts["kept"] += int(np.count_nonzero(row != tokenizer.bos))
+                yield row, np.ones(len(row), dtype=bool)
+
+        write_rows(self.rows, rows(), self.context, tokenizer.vocab_size)
+        write_record(self.counts, "rows", counts)
+
+
+def pack_corpus(
+    corpus: Corpus, folder: Path, tokenizer_folder: Path, context: int, crop: bool, overwrite: bool
+) -> None:
+    tokenizer = Tokenizer.load(tokenizer_folder)
+    stage = Stage(folder, "rows")
+    settings = {
+        "--max-seq-len": context,
+        "--crop": crop,
+        "tokenizer": tokenizer.fingerprint,
+        "corpus": corpus.fingerprint,
+    }
+    with stage.claim(settings, overwrite):
+        if stage.finished:
+            say(f"{folder} is finished already.")
+            return
+        shards = corpus.shards("val") + corpus.shards("train")
+        jobs = [ShardJob(shard, folder, tokenizer_folder, context, crop) for shard in shards]
+        pending = [job for job in jobs if not job.counts.exists()]
+        # Two bytes a token come to about what parquet's compression makes of the text.
+        require_space(folder, int(1.5 * corpus.size_estimate * len(pending) / len(jobs)), "Packing")
+        with progress("packing shards", len(jobs), len(jobs) - len(pending)) as show:
+            for done, _ in enumerate(run_jobs(pending, corpus), len(jobs) - len(pending) + 1):
+                show(done, "")
+
+        row_bytes = row_dtype(context, tokenizer.vocab_size).itemsize
+        sizes = {job.rows.relative_to(folder).as_posix(): job.rows.stat().st_size for job in jobs}
+        rows = {}
+        for split in ("train", "val"):
+            rows[split] = sum(size for name, size in sizes.items() if name.startswith(split)) // row_bytes
+            require(
+                rows[split],
+                f"The {split} text does not fill one row of {context} tokens. "
+                "Pack again with --overwrite, and without --crop or with a lower --max-seq-len.",
+            )
+        counts = [read_record(job.counts, "rows", "Pack again with --overwrite.") for job in jobs]
+        tokens, kept = (sum(count[key] for count in counts) for key in ("tokens", "kept"))
+        stage.finish(files=sizes, rows=rows, tokens=tokens, kept_tokens=kept)
+        print(
+            f"{rows['train']:,} training and {rows['val']:,} validation rows of {context} tokens. "
+            f"They hold {kept:,} of the text's {tokens:,} tokens ({kept / tokens:.0%})."
+        )
+
+
+def run_jobs(jobs: list[ShardJob], corpus: Corpus) -> Iterator[None]:
+    """Yields as each ends. A job starts as soon as its shard has arrived."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, len(jobs), MOST_WORKERS)
+    if workers <= 1 or corpus.size_estimate < WORTH_PROCESSES:
+        for job in jobs:
+            corpus.wait_for(job.shard)
+            job.run()
+            yield
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=follow_parent)
+    running: list[Future[None]] = []
+    try:
+        for job in jobs:
+            corpus.wait_for(job.shard)
+            running.append(pool.submit(job.run))
+            while running and running[0].done():
+                yield running.pop(0).result()
+        for future in running:
+            yield future.result()
+    except BrokenProcessPool:
+        raise RunError(
+            "A packing process was killed, perhaps for memory. Run the same command again."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def follow_parent() -> None:
+    """A worker that outlived a killed parent would write into the next attempt's files."""
+
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end at once and let the parent speak
+    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -1,0 +1,59 @@
+"""A chat: remember the turns, forget the oldest when they outgrow the context, and show replies as text."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from nanochat.inference.engine import Engine, Request
+from nanochat.runtime.console import say
+from nanochat.tokenizer.bpe import TextStream, Tokenizer
+from nanochat.tokenizer.chat import render_question
+
+
+def readable(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
+    """Whole characters as they arrive. A calculator call is shown as GSM8K writes it: <<6*7=42>>."""
+    stream, marks = TextStream(tokenizer), {tokenizer.python_start: "<<", tokenizer.output_start: "="}
+    closing = ""  # after a call we must see the next token to know whether a result follows
+    for token in tokens:
+        if closing and token != tokenizer.output_start:
+            yield closing + (" " if tokenizer.token_bytes(token)[:1].isalpha() else "")
+        closing = ">>" if token in (tokenizer.python_end, tokenizer.output_end) else ""
+        if text := marks.get(token, "") if tokenizer.is_special(token) else stream.push(token):
+            yield text
+    if closing:
+        yield closing
+
+
+@dataclass
+class Dialogue:
+    engine: Engine
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    seed: int
+    turns: list[list[int]] = field(default_factory=list)  # each a question and its reply
+
+    def ask(self, text: str) -> Iterator[str]:
+        """Streams the reply. If the caller stops early, what was said so far is remembered."""
+        tokenizer, context = self.engine.tokenizer, self.engine.model.config.context
+        turn = render_question(tokenizer, text)
+        room = context - 1 - len(turn) - min(self.max_tokens, context // 4)  # leave some for the reply
+        forgotten = 0
+        while self.turns and sum(map(len, self.turns)) > room:
+            del self.turns[0]
+            forgotten += 1
+        if forgotten:
+            say(f"(The chat outgrew the model's {context} tokens: forgetting its {forgotten} oldest turns.)")
+
+        prompt = [tokenizer.bos, *(token for earlier in self.turns for token in earlier), *turn]
+        request = Request(prompt, self.max_tokens, self.temperature, self.top_k, self.seed)
+        self.seed += 1  # the same question twice need not get the same answer
+        turn.append(tokenizer.assistant_end)  # now, so that the turn is whole wherever the reply stops
+        self.turns.append(turn)
+
+        def remembered() -> Iterator[int]:
+            for token in self.engine.stream([request]):
+                if token.id not in (tokenizer.assistant_end, tokenizer.bos):
+                    turn.insert(-1, token.id)
+                    yield token.id
+
+        return readable(tokenizer, remembered())

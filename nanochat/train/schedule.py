@@ -1,0 +1,39 @@
+"""How the rates, Muon's momentum and its weight decay change over a run. Steps count from 0."""
+
+import math
+from dataclasses import dataclass
+
+from nanochat.optim.rule import StepSettings
+
+
+@dataclass(frozen=True)
+class PretrainSchedule:
+    """Warm up, hold, then fall for most of the run: the fall averages away the batches' noise."""
+
+    steps: int
+    warmup_steps: int = 40
+    warmdown_ratio: float = 0.65
+    final_rate: float = 0.05
+
+    def __call__(self, step: int) -> StepSettings:
+        falling_steps = round(self.warmdown_ratio * self.steps)
+        fallen = max(0, step - (self.steps - falling_steps)) / max(
+            1, falling_steps
+        )  # 0 until the fall, then to 1
+        rate = (
+            (step + 1) / self.warmup_steps if step < self.warmup_steps else 1 - (1 - self.final_rate) * fallen
+        )
+        # Early gradients go stale quickly, so the memory starts short.
+        momentum = 0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * fallen
+        return StepSettings(rate, momentum, (1 + math.cos(math.pi * step / self.steps)) / 2)
+
+
+@dataclass(frozen=True)
+class FinetuneSchedule:
+    """A little below pretraining's rates for half the run, then down to zero. No decay: the run is short."""
+
+    steps: int
+
+    def __call__(self, step: int) -> StepSettings:
+        rate = 0.8 * min(1, 2 * (1 - step / self.steps))
+        return StepSettings(rate, 0.85 + 0.10 * min(1, step / 300), 0.0)

@@ -1,0 +1,1 @@
+"""Launchers only: each runs one verb of `nanochat`."""
