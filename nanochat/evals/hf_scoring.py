@@ -26,6 +26,8 @@ class HfScorer:
                 f"hf:{name} needs the transformers library, which is the extra `hf`. "
                 "Run `bash runs/setup.sh --all`, or `pip install -e '.[hf]'`."
             ) from None
+        if not world.is_main:
+            transformers.logging.disable_progress_bar()
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(
                 name, dtype=dtype, trust_remote_code=False

@@ -1,10 +1,16 @@
 import json
+import math
 import sys
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import torch
 
 from nanochat import cli
+from nanochat.checkpoint import ModelFolder
 from nanochat.commands import evaluate
+from nanochat.data.rows import PackedCorpus
 from tests.helpers import nanochat, shared
 
 TASKS = "copa,winograd,lambada_openai"
@@ -73,6 +79,34 @@ def test_bad_flags_fail_before_the_work(reference_model, tmp_path, monkeypatch, 
         run(*flags(reference_model, tmp_path), *bad)
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_bits_per_byte_on_the_validation_rows(reference_model, tmp_path, capsys):
+    workspace, result, texts = tmp_path / "workspace", tmp_path / "result.json", tmp_path / "texts"
+    arguments = "--model", reference_model, "--suite", "bpb", "--dir", workspace, "--dtype", "float32"
+    with pytest.raises(SystemExit, match="2"):
+        run(*arguments)
+    assert "nanochat pack" in capsys.readouterr().err
+
+    texts.mkdir()
+    articles = pq.read_table(shared("data/text/shard_00006.parquet"))
+    for shard in range(2):
+        pq.write_table(articles.slice(2 * shard, 2), texts / f"{shard}.parquet")
+    cli.main(["data", "--dir", str(workspace), "--source", str(texts)])
+    cli.main(["pack", "--dir", str(workspace), "--tokenizer", str(reference_model), "--max-seq-len", "64"])
+    run(*arguments, "--json", result)
+
+    folder = ModelFolder.open(reference_model)
+    rows = PackedCorpus.open(workspace, folder.tokenizer, reference_model).val
+    batch = rows.read(np.arange(len(rows)))
+    lengths = np.array(folder.tokenizer.byte_lengths())[batch.targets] * batch.mask
+    logits = folder.load(torch.device("cpu"), torch.float32)(torch.from_numpy(batch.inputs)).detach()
+    nats = -logits.log_softmax(-1).gather(2, torch.from_numpy(batch.targets)[..., None])[..., 0].numpy()
+    expected = nats[lengths > 0].sum() / math.log(2) / lengths.sum()
+    assert json.loads(result.read_text())["val_bpb"] == pytest.approx(expected, abs=1e-4)
+    assert "capped" not in capsys.readouterr().out
+    run(*arguments, "--eval-tokens", 128)
+    assert "capped at 128 tokens" in capsys.readouterr().out
 
 
 def test_without_transformers_the_extra_is_named(tmp_path, monkeypatch, capsys):

@@ -24,6 +24,9 @@ from tests.helpers import missing, shared
 
 CPU = torch.device("cpu")
 SDPA = Kernels(sdpa_attention)
+# GPT-2's logits lie near -100, where fp32 is coarse: the reference is itself 8e-5 from fp64 in places.
+# Another machine's rounding adds to that, and takes 3 of the 600 examples to between 1.0e-4 and 1.2e-4.
+GPT2_TOLERANCE = 2e-4
 
 
 @cache
@@ -65,12 +68,12 @@ def run(tmp_path):
     return run
 
 
-def assert_matches(samples, reference_file):
+def assert_matches(samples, reference_file, tolerance=1e-4):
     lines = map(json.loads, shared(f"reference/{reference_file}").read_text().splitlines())
     reference = {(line["task"], line["index"]): line for line in lines}
     for sample in samples:
         line = reference[sample.task, sample.index]
-        assert vars(sample) == line | {"scores": pytest.approx(line["scores"], abs=1e-4, rel=0)}
+        assert vars(sample) == line | {"scores": pytest.approx(line["scores"], abs=tolerance, rel=0)}
 
 
 def random_prompts(count):
@@ -222,7 +225,7 @@ def test_prompts_are_built_a_pool_at_a_time_and_a_stop_is_heeded(monkeypatch):
 
 def test_gpt2_on_a_few_examples(gpt2):
     result = evaluate_core(gpt2, real_bundle(), World(CPU), 3, ["copa", "openbook_qa"])
-    assert_matches(result.samples, "core_gpt2.jsonl")
+    assert_matches(result.samples, "core_gpt2.jsonl", GPT2_TOLERANCE)
 
 
 def test_gpt2_gets_the_last_tokens_that_fit(gpt2, monkeypatch):
@@ -245,7 +248,7 @@ def test_gpt2_on_copa_and_openbook_qa(gpt2):
         "openbook_qa": 0.278,
     }
     assert len(result.samples) == 600 and not result.capped
-    assert_matches(result.samples, "core_gpt2.jsonl")
+    assert_matches(result.samples, "core_gpt2.jsonl", GPT2_TOLERANCE)
 
 
 @pytest.mark.slow

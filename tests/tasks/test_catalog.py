@@ -13,6 +13,7 @@ from nanochat.tasks.catalog import open_task
 from nanochat.tasks.multiple_choice import solved
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import check_turns, parts_of, text_of
+from tests.fake_hub import FakeHub
 from tests.helpers import shared
 
 SMOLTALK = "HuggingFaceTB/smol-smoltalk/data"
@@ -149,6 +150,20 @@ def test_the_fingerprint_follows_the_contents_and_not_the_place(tmp_path):
     assert open_task("gsm8k", tmp_path / "a").fingerprint == original
     assert open_task("gsm8k", tmp_path / "b").fingerprint != original
     assert open_task("identity", None).fingerprint != open_task("spelling/test", None).fingerprint
+
+
+def test_the_hub_gives_what_a_folder_gives(tmp_path, monkeypatch):
+    for index in range(2):
+        write_table(
+            tmp_path / SMOLTALK / f"train-0000{index}-of-00002.parquet", messages=[turns("user", "assistant")]
+        )
+    write_table(tmp_path / SMOLTALK / "test-00000-of-00001.parquet", messages=[turns("user")])
+    with FakeHub(tmp_path / "hf") as hub:
+        hub.use(monkeypatch)
+        hub.add_folder("HuggingFaceTB/smol-smoltalk", (tmp_path / SMOLTALK).parent)
+        task = open_task("smoltalk", None)
+    assert len(hub.downloads) == len(list(task.conversations())) == 2
+    assert task.fingerprint == open_task("smoltalk", tmp_path).fingerprint
 
 
 @pytest.mark.parametrize(
