@@ -5,8 +5,11 @@ is read. Any other source is one long stream of documents, cut into shards as it
 """
 
 import math
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+import os
+import shutil
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from itertools import count, islice
 from pathlib import Path
 
@@ -20,7 +23,7 @@ from nanochat.data.sources import Source, SourceFile
 from nanochat.runtime import hub
 from nanochat.runtime.console import progress, size
 from nanochat.runtime.errors import UserError
-from nanochat.runtime.files import publish, remove
+from nanochat.runtime.files import atomic, remove
 
 LARGEST_SHARD = 150_000_000  # bytes of parquet; a larger file becomes several shards
 # On the corpus's own disk, not in the home folder, which on a rented machine is often small.
@@ -44,6 +47,8 @@ def space_needed(source: Source, folder: Path) -> int:
     sizes = sorted(file.size for file in source.files) if source.from_web else []
     waiting = sizes[-hub.PARALLEL_DOWNLOADS :] if source.is_sharded else sizes
     present = sum(path.lstat().st_size for path in folder.rglob("*"))
+    if source.name == "climbmix":  # its downloads are its shards
+        return sum(sizes) - present
     return sum(file.stored_size for file in source.files) + sum(waiting) - present
 
 
@@ -64,19 +69,19 @@ def gather(source: Source, column: str | None, folder: Path, remarks: Remarks) -
 def _keep_shape(source: Source, column: str | None, folder: Path, remarks: Remarks) -> list[str]:
     plan = planned_shards(source)
     lacking = [file for file, names in plan.items() if not all((folder / name).exists() for name in names)]
+    uses = Counter(file.checksum for file in lacking)  # files with the same bytes share one download
     with closing(_local_copies(lacking, folder)) as copies:
         for file, path in copies:
             shards = [folder / name for name in plan[file]]
-            if source.name == "climbmix" and column is None and _is_a_shard(path):
-                shards[0].parent.mkdir(exist_ok=True)
-                publish(path.resolve(), shards[0])  # the very bytes that the record runs read
-                continue
-            rows = count_rows(path)
-            documents = _named(file, path, documents_in(path, "parquet", column, remarks) if rows else ())
-            for shard in shards[:-1]:
-                write_shard(shard, islice(documents, rows // len(shards)))
-            write_shard(shards[-1], documents)
-            if source.from_web:
+            try:
+                if source.name == "climbmix" and column is None and _is_a_shard(path):
+                    _adopt(path, shards[0])
+                else:
+                    _convert(path, shards, column, remarks)
+            except UserError as error:
+                raise _renamed(error, file, path) from None
+            uses[file.checksum] -= 1
+            if source.from_web and not uses[file.checksum]:
                 path.resolve().unlink()
     return [name for names in plan.values() for name in names]
 
@@ -122,11 +127,23 @@ def _is_a_shard(path: Path) -> bool:
         return file.schema_arrow.names == ["text"] and "string" in str(file.schema_arrow.types[0])
 
 
-def _named(file: SourceFile, path: Path, documents: Iterable[str]) -> Iterator[str]:
-    try:
-        yield from documents
-    except UserError as error:
-        raise _renamed(error, file, path) from None
+def _adopt(download: Path, shard: Path) -> None:
+    """Keeps the very bytes that the record runs read, and spends no time on them."""
+    with atomic(shard) as partial:
+        try:
+            os.link(download.resolve(), partial)
+        except OSError:  # a disk without hard links
+            shutil.copyfile(download, partial)
+        with suppress(OSError):
+            partial.chmod(0o644)  # the Hub's library makes some files read-only, which cannot be flushed
+
+
+def _convert(path: Path, shards: list[Path], column: str | None, remarks: Remarks) -> None:
+    rows = count_rows(path)
+    documents = documents_in(path, "parquet", column, remarks) if rows else iter(())
+    for shard in shards[:-1]:
+        write_shard(shard, islice(documents, rows // len(shards)))
+    write_shard(shards[-1], documents)
 
 
 def _renamed(error: UserError, file: SourceFile, path: Path) -> UserError:

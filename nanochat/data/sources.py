@@ -35,7 +35,7 @@ class SourceFile:
     def stored_size(self) -> int:
         """A guess, on the safe side, at the bytes that its text takes in the corpus."""
         packed = self.format == "parquet" or is_compressed(self.name)
-        return int(self.size * (1.1 if packed else 0.6))
+        return int(self.size * (1.3 if packed else 0.6))
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,16 @@ def test_shards_are_read_while_others_download_and_a_kill_loses_nothing(hub, tmp
     run_data(out, "climbmix", shards=2)  # a finished corpus needs no network
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("xet", [False, True])
+@pytest.mark.parametrize("source", ["climbmix", f"hf:{CLIMBMIX}"])
+def test_shards_with_the_same_bytes(hub, tmp_path, monkeypatch, source, xet):
+    monkeypatch.setattr(hub_module, "PARALLEL_DOWNLOADS", 3)
+    hub.xet = xet
+    hub.add(CLIMBMIX, dict.fromkeys(hub.repos[CLIMBMIX], parquet(text=["twin"])))
+    assert run_data(tmp_path, source) == [["twin"] * 6, ["twin"]]
+
+
 def test_a_damaged_download_never_becomes_a_shard(hub, tmp_path):
     hub.fail("shard_00000.parquet", "damaged")
     with pytest.raises(RunError, match=r"shard_00000\.parquet.*checksum") as caught:
@@ -94,6 +104,7 @@ def test_a_subset_of_json_lines(hub, tmp_path):
     assert train + validation == sentences("en")
 
 
+@pytest.mark.slow
 def test_a_wrong_column_is_named_and_can_be_put_right(hub, tmp_path):
     hub.add("a/b", {f"{split}.csv": f"body,content\n{split},x\n".encode() for split in ("train", "valid")})
     with pytest.raises(UserError, match=r"^valid\.csv of hf:a/b has several columns"):
