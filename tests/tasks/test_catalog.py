@@ -155,7 +155,8 @@ def test_the_fingerprint_follows_the_contents_and_not_the_place(tmp_path):
 def test_the_hub_gives_what_a_folder_gives(tmp_path, monkeypatch):
     for index in range(2):
         write_table(
-            tmp_path / SMOLTALK / f"train-0000{index}-of-00002.parquet", messages=[turns("user", "assistant")]
+            tmp_path / SMOLTALK / f"train-0000{index}-of-00002.parquet",
+            messages=[turns("user", "assistant") * (index + 1)],
         )
     write_table(tmp_path / SMOLTALK / "test-00000-of-00001.parquet", messages=[turns("user")])
     with FakeHub(tmp_path / "hf") as hub:
