@@ -1,5 +1,6 @@
 """Ways to reach the public test data and to run the real command line."""
 
+import json
 import os
 import subprocess
 import sys
@@ -41,3 +42,16 @@ def nanochat(*arguments, ranks=None, code=0, env=None, stdin="", timeout=900):
     assert result.returncode == code, result.stdout + result.stderr
     assert ranks or "Traceback" not in result.stderr, result.stderr  # torchrun prints one of its own
     return result
+
+
+def in_process(*arguments):
+    """Run a verb here, which saves starting torch again. Expected failures raise RunError."""
+    from nanochat.commands.verbs import run_verb
+
+    run_verb(str(arguments[0]), [str(argument) for argument in arguments[1:]])
+
+
+def metrics(run, key="loss"):
+    """[(step, value)] from a run's folder, read without the package's own reader."""
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [(line["step"], line[key]) for line in lines if key in line]

@@ -1,6 +1,8 @@
 """The table of verbs. Only the chosen verb's module is imported, so `--help` does not wait for torch."""
 
 import importlib
+from types import ModuleType
+from typing import Any
 
 VERBS = {
     "quickstart": "run every stage at laptop size, then chat",
@@ -23,15 +25,21 @@ def usage() -> str:
     return f"usage: nanochat VERB [FLAGS]\n\n{verbs}\n\n`nanochat VERB --help` lists a verb's flags."
 
 
-def run_verb(verb: str, flags: list[str]) -> None:
+def command_of(verb: str) -> ModuleType:
+    return importlib.import_module(f"nanochat.commands.{MODULES.get(verb, verb)}")
+
+
+def parse_flags(verb: str, flags: list[str]) -> Any:
     import tyro
 
-    command = importlib.import_module(f"nanochat.commands.{MODULES.get(verb, verb)}")
-    config = tyro.cli(
-        command.Config,
+    return tyro.cli(
+        command_of(verb).Config,
         args=flags,
         prog=f"nanochat {verb}",
-        description=VERBS[verb].capitalize() + ".",
+        description=VERBS[verb][0].upper() + VERBS[verb][1:] + ".",
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
-    command.main(config)
+
+
+def run_verb(verb: str, flags: list[str]) -> None:
+    command_of(verb).main(parse_flags(verb, flags))

@@ -73,7 +73,10 @@ def catch_stop_signals(world: World) -> Iterator[None]:
     def note(number: int, frame: object) -> None:
         world.stop_signal = signal.Signals(number).name
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)  # a dropped SSH connection, without nohup
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield
     finally:

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# From nothing to a GPT-2-class chat model on one 8xH100 node. If it stops, run it again: it goes on.
+# Each setting below can be given in the environment; docs/speedrun.md explains them.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+export NANOCHAT_DIR=${NANOCHAT_DIR:-out}
+: "${RECIPE:=d22}" "${SOURCE:=climbmix}" "${SHARDS:=}" "${SEQ_LEN:=2048}"
+: "${VOCAB_SIZE:=$([ "$RECIPE" = d24 ] && echo 32768 || echo 49152)}"
+: "${DEVICE_TYPE:=cuda}" "${RANKS:=gpu}" "${PRETRAIN_FLAGS:=}" "${EVAL_FLAGS:=}" "${SFT_FLAGS:=}" "${SFT_DATA:=}"
+base=$NANOCHAT_DIR/base
+device=(--device-type "$DEVICE_TYPE")
+core=(${BUNDLE:+--bundle "$BUNDLE"})
+conversations=(${SFT_DATA:+--data $SFT_DATA} ${TASK_DATA:+--task-data "$TASK_DATA"})
+
+if [ "$DEVICE_TYPE" = cuda ] && ! nvidia-smi -L >/dev/null 2>&1 && ! rocminfo >/dev/null 2>&1; then
+  echo "The speedrun needs GPUs, and this machine has none. Try: bash runs/quickstart.sh" >&2
+  exit 2
+fi
+[ "$DEVICE_TYPE" = cuda ] || [ "$RANKS" != gpu ] || RANKS=1
+
+bash "$root/runs/setup.sh"
+export PATH="$root/.venv/bin:$PATH"
+
+# Stages run as jobs, so that a signal to this script reaches them and they can save.
+trap 'trap "" TERM INT HUP; kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+trap 'exit 3' TERM INT HUP
+stage() { "$@" & wait $!; }
+on_all_ranks() { stage torchrun --standalone --nproc-per-node "$RANKS" -m nanochat -- "$@" "${device[@]}"; }
+
+# Everything is downloaded before the GPUs start, while the tokenizer and the packer work on what has come.
+nanochat data --source "$SOURCE" ${SHARDS:+--shards "$SHARDS"} & text=$!
+nanochat fetch "${core[@]}" "${conversations[@]}" "${device[@]}" & the_rest=$!
+stage nanochat tokenizer --vocab-size "$VOCAB_SIZE" --wait
+stage nanochat pack --max-seq-len "$SEQ_LEN" --crop --wait
+wait $text
+wait $the_rest
+
+on_all_ranks pretrain --recipe "$RECIPE" --eval-every 500 "${core[@]}" ${WANDB_RUN:+--run "$WANDB_RUN"} $PRETRAIN_FLAGS
+
+# GPT-2 scores 0.256525.
+[ -e "$base/core.json" ] ||
+  on_all_ranks eval --model "$base/model" --suite core "${core[@]}" --json "$base/core.json" $EVAL_FLAGS
+
+on_all_ranks sft --model "$base/model" --state "$base/state" "${conversations[@]}" ${WANDB_RUN:+--run "$WANDB_RUN-sft"} $SFT_FLAGS
+
+printf 'Done. CORE is in %s. To chat:\n  %q chat --model %q\n' "$base/core.json" "$root/.venv/bin/nanochat" "$NANOCHAT_DIR/sft/model"
