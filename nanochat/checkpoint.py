@@ -25,17 +25,11 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     try:
         save_file(tensors, path)
     except SafetensorError as error:  # which is how a full disk reaches us
-        raise RunError(
-            f"Could not write {path}: {error}. Free some disk and run the same command again."
-        ) from None
+        raise RunError(f"Could not write {path}: {error}. Free some disk and run the same command again.") from None
 
 
 def save_model(
-    folder: Path,
-    config: ModelConfig,
-    weights: dict[str, Tensor],
-    tokenizer: Tokenizer,
-    training: dict[str, Any],
+    folder: Path, config: ModelConfig, weights: dict[str, Tensor], tokenizer: Tokenizer, training: dict[str, Any]
 ) -> None:
     """`training` is free-form notes on how the model was made. SFT takes `total_batch_size` from them."""
     with atomic(folder) as partial:
@@ -66,9 +60,7 @@ class ModelFolder:
         except (KeyError, TypeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged ({error!r}). Copy the model again.") from None
         tokenizer = Tokenizer.load(path, "Copy the whole model folder again.")
-        require(
-            tokenizer.vocab_size == config.vocab_size, f"The tokenizer in {path} is not this model's own."
-        )
+        require(tokenizer.vocab_size == config.vocab_size, f"The tokenizer in {path} is not this model's own.")
         return cls(path, config, tokenizer, name, training)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> GPT:
@@ -78,18 +70,12 @@ class ModelFolder:
         try:
             with safe_open(self.path / WEIGHTS, framework="pt") as file:
                 weights = {
-                    name: file.get_tensor(name).to(
-                        device, dtype if weight.ndim == 2 else torch.float32, copy=True
-                    )
+                    name: file.get_tensor(name).to(device, dtype if weight.ndim == 2 else torch.float32, copy=True)
                     for name, weight in model.named_parameters()
                 }
         except (SafetensorError, FileNotFoundError) as error:
-            raise UserError(
-                f"{self.path / WEIGHTS} is missing or damaged ({error}). Copy it again."
-            ) from None
+            raise UserError(f"{self.path / WEIGHTS} is missing or damaged ({error}). Copy it again.") from None
         for name, weight in model.named_parameters():
-            require(
-                weights[name].shape == weight.shape, f"{self.path / WEIGHTS} does not match its config.json."
-            )
+            require(weights[name].shape == weight.shape, f"{self.path / WEIGHTS} does not match its config.json.")
         model.load_state_dict(weights, assign=True)
         return model

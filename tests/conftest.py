@@ -1,12 +1,14 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
-from tests.helpers import shared
+from tests.helpers import in_process, shared
 
 # Two test processes run side by side; more threads than cores would only slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 os.environ.pop("NANOCHAT_DIR", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -21,3 +23,22 @@ def reference_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference") / "model"
     cli.main(["import", "--from", str(shared("reference/upstream")), "--to", str(folder)])
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained_workspace(tmp_path_factory):
+    """Python's prose in rows of 64, with a vocabulary that needs padding, and a toy model in base/."""
+    from tests.toy import fresh
+
+    folder = tmp_path_factory.mktemp("trained")
+    in_process("data", "--dir", folder, "--source", "builtin")
+    in_process("tokenizer", "--dir", folder, "--vocab-size", 1000)
+    in_process("pack", "--dir", folder, "--max-seq-len", 64)
+    in_process(*fresh(folder, "base", 60, "--matrix-lr", 0.3, "--unembedding-lr", 0.05, "--warmup-steps", 5))
+    return folder
+
+
+@pytest.fixture
+def workspace(trained_workspace, tmp_path):
+    """A copy to spoil. Its name has a space, as people's folders do."""
+    return shutil.copytree(trained_workspace, tmp_path / "work space")

@@ -99,9 +99,7 @@ def _checksum(name, data):
 
 
 def _commit(files):
-    return hashlib.sha1(
-        repr([(name, hash(data)) for name, data in sorted(files.items())]).encode()
-    ).hexdigest()
+    return hashlib.sha1(repr([(name, hash(data)) for name, data in sorted(files.items())]).encode()).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -191,10 +189,7 @@ class _Handler(BaseHTTPRequestHandler):
         if int(re.search(r"\d+", self.headers.get("Range", "0"))[0]) >= len(data):
             return self.reply(416)
         span = {"start": 0, "end": len(chunks)}
-        place = {
-            "url": f"{self.hub.url}/xet/block/{checksum}",
-            "url_range": {"start": 0, "end": len(block) - 1},
-        }
+        place = {"url": f"{self.hub.url}/xet/block/{checksum}", "url_range": {"start": 0, "end": len(block) - 1}}
         terms = [{"hash": checksum, "unpacked_length": len(data), "range": span}]
         fetch = {checksum: [{"range": span, **place}]}
         self.reply(200, {"offset_into_first_range": 0, "terms": terms, "fetch_info": fetch})

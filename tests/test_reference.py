@@ -71,9 +71,7 @@ def retrace(plan, path, monkeypatch):
         optimizer = ShardedOptimizer(groups_of(model, plan), alone(), torch.float32)
         optimizer.compile = kernels.compile
     size = 1 if path == "fast" else 2  # the fast path also accumulates
-    updates = train(
-        model, optimizer, lambda t: batch_of(rows[t]), plan.schedule, range(1200), alone(), kernels, size
-    )
+    updates = train(model, optimizer, lambda t: batch_of(rows[t]), plan.schedule, range(1200), alone(), kernels, size)
     return model, (float(update.loss) for update in updates if update)
 
 

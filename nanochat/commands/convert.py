@@ -33,9 +33,7 @@ def main(config: Config) -> None:
     if any(target.glob("*")):  # even --overwrite deletes nothing but a model
         remedy = f"{config.to} is neither empty nor a model folder: choose another --to."
         existing = read_record(target / "config.json", "model", remedy)
-        require(
-            not checkpoint.resolve().is_relative_to(target), "--from lies within --to. Choose another --to."
-        )
+        require(not checkpoint.resolve().is_relative_to(target), "--from lies within --to. Choose another --to.")
 
     from nanochat.checkpoint import save_model
     from nanochat.commands import upstream

@@ -117,9 +117,7 @@ def _is_intact(stage: Stage) -> bool:
     if not stage.finished:
         return False
     expected = stage.result(REMEDY)["checksums"]
-    harmed = [
-        name for name, found in _checksums(stage.folder, list(expected)).items() if found != expected[name]
-    ]
+    harmed = [name for name, found in _checksums(stage.folder, list(expected)).items() if found != expected[name]]
     for name in harmed:
         say(f"{stage.folder / name} is missing or damaged. Making it again.")
         remove(stage.folder / name)

@@ -2,10 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 
@@ -26,7 +25,6 @@ from nanochat.runtime.world import World
 
 HF = "hf:"
 Report = dict[str, Any]
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,12 +76,12 @@ def check(config: Config) -> None:
 
 def run_core(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
     labels = [label for given in config.tasks for label in given.split(",")]
-    folder = None if config.model.startswith(HF) else on_each(world, ModelFolder.open, Path(config.model))
-    bundle = on_each(world, open_bundle, config.dir, config.bundle)
-    on_each(world, bundle.select, labels)
+    folder = None if config.model.startswith(HF) else world.on_each(lambda: ModelFolder.open(Path(config.model)))
+    bundle = world.on_each(lambda: open_bundle(config.dir, config.bundle))
+    world.on_each(lambda: bundle.select(labels))
     scorer: Scorer
     if folder is None:
-        scorer = on_each(world, HfScorer, config.model.removeprefix(HF), world, dtype)
+        scorer = world.on_each(lambda: HfScorer(config.model.removeprefix(HF), world, dtype))
     else:
         scorer = choose_scorer(*load_for_inference(folder, world, dtype), folder.tokenizer, world)
     result = evaluate_core(scorer, bundle, world, config.max_per_task, labels)
@@ -111,16 +109,14 @@ def run_core(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, 
 
 
 def run_bpb(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
-    folder = on_each(world, ModelFolder.open, Path(config.model))
-    rows = on_each(world, PackedCorpus.open, config.dir, folder.tokenizer, folder.path).val
+    folder = world.on_each(lambda: ModelFolder.open(Path(config.model)))
+    rows = world.on_each(lambda: PackedCorpus.open(config.dir, folder.tokenizer, folder.path)).val
     model, kernels = load_for_inference(folder, world, dtype)
     batch_size = max(1, min(len(rows), batch_tokens(model) // rows.context))
     say(f"Measuring on the validation rows of {config.dir}.")
     val_bpb = bits_per_byte(model, kernels, folder.tokenizer, rows, world, batch_size, config.eval_tokens)
     if not math.isfinite(val_bpb):
-        raise RunError(
-            f"{config.model} gives a loss of {val_bpb}: its training diverged. Use another --model."
-        )
+        raise RunError(f"{config.model} gives a loss of {val_bpb}: its training diverged. Use another --model.")
     capped = max(1, config.eval_tokens // rows.context) < len(rows)
     title = f"validation (capped at {config.eval_tokens:,} tokens)" if capped else "validation"
     print_table(("text", "bits per byte"), [(title, f"{val_bpb:.4f}")])
@@ -128,13 +124,6 @@ def run_bpb(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, l
 
 
 SUITES = {"core": run_core, "bpb": run_bpb}
-
-
-def on_each(world: World, function: Callable[..., Result], *arguments: object) -> Result:
-    """Every rank makes its own result, and if any fails, all end with the one message."""
-    results: list[Result] = []
-    world.on_all(lambda: results.append(function(*arguments)))
-    return results[0]
 
 
 def save(config: Config, report: Report, samples: list[Report]) -> None:

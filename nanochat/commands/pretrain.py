@@ -28,12 +28,7 @@ from nanochat.train.groups import parameter_groups
 from nanochat.train.recipes import RECIPE_CONTEXT, RECIPES
 from nanochat.train.run import Course, Evaluation, Run
 
-SAMPLE_PROMPTS = (
-    "The largest planet is",
-    "Water freezes when",
-    "To make bread, you first",
-    "Seven plus five is",
-)
+SAMPLE_PROMPTS = ("The largest planet is", "Water freezes when", "To make bread, you first", "Seven plus five is")
 
 
 def main(config: Config) -> None:
@@ -49,22 +44,14 @@ def main(config: Config) -> None:
             "--init": start and start.fingerprint,
             "rows": packed.fingerprint,
         }
-        bundle = (
-            None
-            if Stage(config.folder, "run").finished and not config.overwrite
-            else find_bundle(config, world)
-        )
+        bundle = None if Stage(config.folder, "run").finished and not config.overwrite else find_bundle(config, world)
         notes = {"stage": "pretrain", "recipe": config.recipe, "model": asdict(plan.model)}
         with claim_run(config, world, settings, [config.init, config.bundle], **notes) as stage:
             if stage is None:
                 return
             world.on_main(lambda: require_room_to_save(config.folder, plan.model, dtype))
             with world.patience(), world.device:
-                model = (
-                    start.load(world.device, torch.float32)
-                    if start
-                    else GPT(plan.model).initialize(config.seed)
-                )
+                model = start.load(world.device, torch.float32) if start else GPT(plan.model).initialize(config.seed)
             say(
                 f"Depth {plan.model.depth}, width {plan.model.width}: "
                 f"{sum(weight.numel() for weight in model.parameters()):,} parameters, "
@@ -84,9 +71,7 @@ def open_rows(config: Config, start: ModelFolder | None, world: World) -> tuple[
     workspace, name = config.dir, "rows"
     if start is None:
         folder = workspace / "tokenizer"
-        remedy = (
-            f"Run `nanochat data`, `nanochat tokenizer` and `nanochat pack` with --dir {workspace} first."
-        )
+        remedy = f"Run `nanochat data`, `nanochat tokenizer` and `nanochat pack` with --dir {workspace} first."
         tokenizer = world.on_each(lambda: Tokenizer.load(folder, remedy))
     else:
         folder, tokenizer = start.path, start.tokenizer

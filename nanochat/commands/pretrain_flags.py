@@ -77,14 +77,10 @@ class Config(TrainingFlags):
             wanted = dict(RECIPES[self.recipe].flags)
             if config.target_flops or config.target_param_data_ratio:  # the recipe's steps would beat them
                 wanted.pop("num_iterations", None)
-            left_out = (
-                name for name in wanted if getattr(config, name) is None or getattr(config, name) is False
-            )
+            left_out = (name for name in wanted if getattr(config, name) is None or getattr(config, name) is False)
             config = replace(config, **{name: wanted[name] for name in left_out})
         config.check()
-        require_positive(
-            config, "depth", "aspect_ratio", "head_dim", "mlp_width", "max_seq_len", "eval_tokens"
-        )
+        require_positive(config, "depth", "aspect_ratio", "head_dim", "mlp_width", "max_seq_len", "eval_tokens")
         require_positive(config, "target_flops", "target_param_data_ratio")
         require_positive(config, "weight_decay", "warmup_steps", "final_lr_frac", or_zero=True)
         require(0 <= config.warmdown_ratio <= 1, "--warmdown-ratio must be from 0 to 1.")

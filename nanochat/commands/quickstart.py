@@ -34,9 +34,7 @@ def main(config: Config) -> None:
 
     stage = ["--dir", config.dir, *["--overwrite"] * config.overwrite]
     device = [
-        f"--{name.replace('_', '-')}={value}"
-        for name in ("device_type", "dtype")
-        if (value := getattr(config, name))
+        f"--{name.replace('_', '-')}={value}" for name in ("device_type", "dtype") if (value := getattr(config, name))
     ]
     column = [f"--text-column={config.text_column}"] if config.text_column else []
     base, chat_model = config.dir / "base", config.dir / "sft" / "model"
@@ -50,6 +48,4 @@ def main(config: Config) -> None:
         nanochat("chat", *device, "--model", chat_model, "--temperature", 0, "--prompt", question)
     if sys.stdin.isatty() and sys.stdout.isatty():
         nanochat("chat", *device, "--model", chat_model)
-    say(
-        f"\nTo talk to it: {shlex.join([sys.executable, '-m', 'nanochat', 'chat', '--model', str(chat_model)])}"
-    )
+    say(f"\nTo talk to it: {shlex.join([sys.executable, '-m', 'nanochat', 'chat', '--model', str(chat_model)])}")

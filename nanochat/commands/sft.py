@@ -14,13 +14,7 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.commands.flags import flag, require_positive
 from nanochat.commands.sources import SourceFlags
-from nanochat.commands.training import (
-    TrainingFlags,
-    assemble_run,
-    claim_run,
-    require_room_to_save,
-    training_machine,
-)
+from nanochat.commands.training import TrainingFlags, assemble_run, claim_run, require_room_to_save, training_machine
 from nanochat.data.mixture import Source, fit, pack_mixture, spill
 from nanochat.data.rows import Rows
 from nanochat.runtime.console import duration, say
@@ -79,18 +73,12 @@ def main(config: Config) -> None:
         with claim_run(config, world, settings, inputs, stage="sft", model=asdict(start.config)) as stage:
             if stage is None:
                 return
-            rows = pack_conversations(
-                sources, start.tokenizer, context, config.seed, config.folder / SCRATCH, world
-            )
+            rows = pack_conversations(sources, start.tokenizer, context, config.seed, config.folder / SCRATCH, world)
             world.on_main(lambda: require_room_to_save(config.folder, start.config, dtype))
             steps = config.num_iterations or -(-len(rows) * context // batch)
-            course = Course(
-                rows, steps, batch, FinetuneSchedule(steps), config.seed, config.num_iterations is None
-            )
+            course = Course(rows, steps, batch, FinetuneSchedule(steps), config.seed, config.num_iterations is None)
             model = world.on_each(lambda: start.load(world.device, torch.float32))
-            run = assemble_run(
-                config, world, dtype, model, start.tokenizer, parameter_groups(model, rates), course
-            )
+            run = assemble_run(config, world, dtype, model, start.tokenizer, parameter_groups(model, rates), course)
             if save:  # a resumed run then loads its own over them
                 world.on_each(lambda: load_state(save, run.optimizer, moments_only=True))
             seconds = run.complete()["training_seconds"]
@@ -103,9 +91,7 @@ def open_start(config: Config) -> tuple[ModelFolder, Path | None]:
     start, save = ModelFolder.open(config.model), None
     if config.state:
         save = latest_save(config.state)
-        require(
-            save, f"--state {config.state} holds no saved step. Give a run's state folder: DIR/base/state."
-        )
+        require(save, f"--state {config.state} holds no saved step. Give a run's state folder: DIR/base/state.")
     return start, save
 
 

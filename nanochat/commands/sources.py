@@ -30,9 +30,7 @@ def open_source(entry: str, task_data: Path | None) -> Source:
     name, epochs = entry, 1.0
     if not Path(entry).is_file() and (match := re.fullmatch(r"(.+):(-?\d*\.?\d+)", entry)):
         name, epochs = match[1], float(match[2])
-    require(
-        0 < epochs <= 10_000, f"--data {entry}: the epochs after the colon must be above 0, up to 10,000."
-    )
+    require(0 < epochs <= 10_000, f"--data {entry}: the epochs after the colon must be above 0, up to 10,000.")
     path = Path(name).expanduser()
     if path.is_file():
         return Source(path.name, file_sha256(path)[:16], epochs, partial(read_conversations, path), path)

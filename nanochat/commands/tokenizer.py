@@ -70,16 +70,13 @@ def report(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, float]:
     """Bytes a token on held-out text: the more, the more text fits a context and a FLOP."""
     pieces = [piece for text in texts(corpus, "val", REPORT_CHARACTERS) for piece in safe_pieces(text)]
     text_bytes = sum(len(piece.encode()) for piece in pieces)
-    encoders: dict[str, tuple[int, Callable[[str], list[int]]]] = {
-        "ours": (tokenizer.vocab_size, tokenizer.encode)
-    }
+    encoders: dict[str, tuple[int, Callable[[str], list[int]]]] = {"ours": (tokenizer.vocab_size, tokenizer.encode)}
     if gpt2 := find_gpt2(download=corpus.from_web):
         encoders["GPT-2"] = gpt2.n_vocab + 1, gpt2.encode_ordinary  # and <|endoftext|>
     else:
         say("GPT-2's tokenizer is not at hand, so the report has no comparison.")
     ratios = {
-        name: text_bytes / max(1, sum(len(encode(piece)) for piece in pieces))
-        for name, (_, encode) in encoders.items()
+        name: text_bytes / max(1, sum(len(encode(piece)) for piece in pieces)) for name, (_, encode) in encoders.items()
     }
     rows = [(name, f"{size:,}", f"{ratios[name]:.2f}") for name, (size, _) in encoders.items()]
     print_table(("tokenizer", "vocabulary", "bytes a token"), rows)
@@ -101,9 +98,7 @@ def find_gpt2(download: bool) -> tiktoken.Encoding | None:
                 for name in ("merges.txt", "vocab.json")
             )
             ranks = data_gym_to_mergeable_bpe_ranks(merges, vocabulary)
-            found.append(
-                tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
-            )
+            found.append(tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={}))
 
     thread = threading.Thread(target=load, daemon=True)
     thread.start()

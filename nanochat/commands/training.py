@@ -77,9 +77,7 @@ class TrainingFlags(StageFlags, DeviceFlags):
     def check(self) -> None:
         require_positive(self, "num_iterations", "total_batch_size", "device_batch_size", "save_minutes")
         require_positive(self, "max_minutes", "max_cost", "price", "stall_seconds")
-        require_positive(
-            self, "matrix_lr", "embedding_lr", "unembedding_lr", "scalar_lr", "seed", or_zero=True
-        )
+        require_positive(self, "matrix_lr", "embedding_lr", "unembedding_lr", "scalar_lr", "seed", or_zero=True)
         require(self.seed < 2**32, f"--seed must be below {2**32}.")
         require(self.max_cost is None or self.price, "--max-cost needs --price, in dollars a GPU-hour.")
         require(
@@ -103,9 +101,7 @@ class TrainingFlags(StageFlags, DeviceFlags):
         if self.max_cost and self.price:
             allowances.append((self.max_cost / (self.price * ranks) * 3600, "--max-cost"))
         seconds, name = min(allowances)
-        started = time.monotonic() - (
-            time.time() - psutil.Process().create_time()
-        )  # start-up is paid for too
+        started = time.monotonic() - (time.time() - psutil.Process().create_time())  # start-up is paid for too
         return Limits(self.save_every, self.save_minutes * 60, started + seconds, name)
 
 
@@ -125,9 +121,7 @@ def claim_run(
     def claim() -> tuple[bool, str]:
         for path in filter(None, inputs):
             inside = path.resolve().is_relative_to(flags.folder.resolve())
-            require(
-                not inside, f"{path} lies in {flags.folder}, where this run writes. Choose another --name."
-            )
+            require(not inside, f"{path} lies in {flags.folder}, where this run writes. Choose another --name.")
         held.enter_context(stage.claim(settings, flags.overwrite, **notes))
         return stage.finished, (flags.folder / CONFIG).read_text()
 
@@ -152,9 +146,7 @@ def require_room_to_save(folder: Path, config: ModelConfig, dtype: torch.dtype, 
     """Two states, since the older stays until the newer is whole, and the model."""
     weights = config.table_parameters * dtype.itemsize + config.matrix_parameters * 4
     head = config.padded_vocab_size * config.width
-    state = (
-        2 * weights + config.table_parameters * dtype.itemsize + head * 4
-    )  # Muon has one moment, AdamW two
+    state = 2 * weights + config.table_parameters * dtype.itemsize + head * 4  # Muon has one moment, AdamW two
     states = 1 if latest_save(folder / "state") else 2
     require_space(folder, states * state + weights + extra, "Saving this run")
 
@@ -184,20 +176,7 @@ def assemble_run(
     )
     epochs = course.rows_before(course.steps) / len(course.rows)
     if epochs > 1:
-        say(
-            f"That is {epochs:,.2f} epochs over {len(course.rows):,} rows: text repeats, and may be memorised."
-        )
+        say(f"That is {epochs:,.2f} epochs over {len(course.rows):,} rows: text repeats, and may be memorised.")
     wandb_name = None if flags.run == "dummy" else flags.run  # upstream's word for no logging
     limits = flags.limits(world.size)
-    return Run(
-        flags.folder,
-        world,
-        model,
-        tokenizer,
-        optimizer,
-        kernels,
-        device_batch_size,
-        course,
-        limits,
-        wandb_name,
-    )
+    return Run(flags.folder, world, model, tokenizer, optimizer, kernels, device_batch_size, course, limits, wandb_name)

@@ -124,9 +124,7 @@ def read_meta(checkpoint: Path) -> tuple[ModelConfig, dict[str, Any]]:
         context=context,
         window_pattern=str(shape["window_pattern"]).upper(),
     )
-    known = [
-        batch for batch in batches if type(batch) is int and batch > 0
-    ]  # as a flag, -1 means "derive it"
+    known = [batch for batch in batches if type(batch) is int and batch > 0]  # as a flag, -1 means "derive it"
     return config, {"total_batch_size": known[0]} if known else {}
 
 

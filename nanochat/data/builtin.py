@@ -13,16 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Other people's code, tests, and the parts that some systems leave out.
-LEFT_OUT = {
-    "site-packages",
-    "dist-packages",
-    "test",
-    "tests",
-    "idlelib",
-    "turtledemo",
-    "lib2to3",
-    "__pycache__",
-}
+LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idlelib", "turtledemo", "lib2to3", "__pycache__"}
 
 
 def builtin_documents() -> list[str]:
@@ -60,10 +51,6 @@ def _docstrings(node: ast.AST) -> Iterator[str]:
     documentable = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
     if isinstance(node, documentable) and (text := ast.get_docstring(node)):
         yield text
-    for part in (
-        "body",
-        "orelse",
-        "handlers",
-    ):  # definitions are statements, so expressions can be passed over
+    for part in ("body", "orelse", "handlers"):  # definitions are statements, so expressions can be passed over
         for child in getattr(node, part, []):
             yield from _docstrings(child)

@@ -57,9 +57,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
         rows = read_rows(path, [name for name in names if plain_name(name) in FIELDS] or names)
         return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
     read = read_table if format == "table" else read_json
-    records = read(
-        path, decoding.detect_encoding(path), lambda key: plain_name(key) in (*TURN_LISTS, "instruction")
-    )
+    records = read(path, decoding.detect_encoding(path), lambda key: plain_name(key) in (*TURN_LISTS, "instruction"))
     return ((f"line {number}", record) for number, record in records)
 
 
@@ -67,16 +65,12 @@ def _conversation(record: Any) -> Conversation:
     fields = {"messages": record} if isinstance(record, list) else _fields(record, "the record")
     turns = _first_of(fields, *TURN_LISTS)
     if turns is not None:
-        conversation = [
-            _message(turn, f"message {n}") for n, turn in enumerate(_list(turns, "the messages"), 1)
-        ]
+        conversation = [_message(turn, f"message {n}") for n, turn in enumerate(_list(turns, "the messages"), 1)]
     elif "instruction" in fields:
         conversation = _alpaca(fields)
     else:
         keys = ", ".join(list(map(plain_name, record))[:10]) or "nothing"
-        raise ValueError(
-            f"it needs `messages`, `conversations` or `instruction` to be filled in, and has {keys}"
-        )
+        raise ValueError(f"it needs `messages`, `conversations` or `instruction` to be filled in, and has {keys}")
     if fields.get("system") and conversation and conversation[0]["role"] != "system":
         conversation.insert(0, {"role": "system", "content": _text(fields["system"], "`system`")})
     if conversation and conversation[0]["role"] == "system" and not conversation[0]["content"]:
@@ -91,10 +85,7 @@ def _alpaca(fields: dict[str, Any]) -> Conversation:
     question.append(_text(_first_of(fields, "input", "context", default=""), "`input`"))
     answer = _text(_first_of(fields, "output", "response"), "`output`")
     conversation: Conversation = []
-    for pair in [
-        *_list(fields.get("history") or [], "`history`"),
-        ["\n\n".join(filter(str.strip, question)), answer],
-    ]:
+    for pair in [*_list(fields.get("history") or [], "`history`"), ["\n\n".join(filter(str.strip, question)), answer]]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise ValueError("`history` must be a list of [question, answer] pairs")
         conversation.append({"role": "user", "content": _text(pair[0], "a question in `history`")})

@@ -54,13 +54,9 @@ class Corpus:
             # An unfinished plan counts once `data` has accepted it, or if nobody will come to change it.
             trusted = not replacing and (stage.finished or not wait or stage.is_running())
             if trusted and (plan := _stored_plan(stage)):
-                return cls(
-                    workspace, tuple(plan["shards"]), plan["fingerprint"], plan["from_web"], plan["bytes"]
-                )
+                return cls(workspace, tuple(plan["shards"]), plan["fingerprint"], plan["from_web"], plan["bytes"])
             if running or replacing:
-                require(
-                    wait, f"`nanochat data` is still at work on {stage.folder}. Add --wait, or let it end."
-                )
+                require(wait, f"`nanochat data` is still at work on {stage.folder}. Add --wait, or let it end.")
                 sightings += 1
                 if sightings == 2:  # once could be another waiter, trying the lock as we do
                     say("Waiting for `nanochat data`.")

@@ -184,9 +184,7 @@ def _text_of(record: Any, name: str, guessed: bool) -> str:
         raise ValueError(f"the record is {type(value).__name__}, not text or an object. Mend or remove it")
     if type(value) in (int, float):  # a text such as 1984, which a converter took for a number
         return str(value)
-    raise ValueError(
-        f"{name!r} holds a {type(value).__name__}, not text. Mend it, or name another --text-column"
-    )
+    raise ValueError(f"{name!r} holds a {type(value).__name__}, not text. Mend it, or name another --text-column")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -199,6 +197,4 @@ def _no_such_column(path: Path, column: str, names: Iterable[str]) -> UserError:
 
 def _no_text_column(path: Path, column: str | None, names: Iterable[str]) -> NoText:
     remedy = "Name one with --text-column. Conversations are for `nanochat sft --data`."
-    return NoText(
-        path, f"has no column {repr(column) if column else 'of text'} among {_listed(names)}", remedy
-    )
+    return NoText(path, f"has no column {repr(column) if column else 'of text'} among {_listed(names)}", remedy)

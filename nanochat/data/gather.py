@@ -59,9 +59,7 @@ def gather(source: Source, column: str | None, folder: Path, remarks: Remarks) -
     for split, purpose in (("train", "training"), ("val", "validation")):
         if not any(count_rows(folder / name) for name in names if name.startswith(split)):
             reasons = "".join(f" {files[0]} {reason}." for reason, files in source.skipped.items())
-            raise UserError(
-                f"{source.name} has no text for {purpose}.{reasons} Check --source and --text-column."
-            )
+            raise UserError(f"{source.name} has no text for {purpose}.{reasons} Check --source and --text-column.")
     remove(folder / DOWNLOADS)
     return names
 

@@ -52,8 +52,7 @@ def _unwrap(cursor: "_Cursor", is_field: Callable[[str], bool]) -> Iterator[tupl
         cursor.take(":")
         if cursor.peek() == "[" and cursor.opens_objects() and not any(map(is_field, [key, *others])):
             require(
-                list_key is None,
-                f"{cursor.path} holds two lists of records, {list_key!r} and {key!r}. Keep only one.",
+                list_key is None, f"{cursor.path} holds two lists of records, {list_key!r} and {key!r}. Keep only one."
             )
             list_key = key
             yield from _elements(cursor)
@@ -155,6 +154,4 @@ class _Cursor:
         self._at = end
 
     def _invalid(self, reason: str) -> UserError:
-        return UserError(
-            f"{self.path}, line {self.line}: this is not valid JSON ({reason}). Mend or remove it."
-        )
+        return UserError(f"{self.path}, line {self.line}: this is not valid JSON ({reason}). Mend or remove it.")

@@ -124,9 +124,7 @@ def run_jobs(jobs: list[ShardJob], corpus: Corpus) -> Iterator[None]:
         for future in running:
             yield future.result()
     except BrokenProcessPool:
-        raise RunError(
-            "A packing process was killed, perhaps for memory. Run the same command again."
-        ) from None
+        raise RunError("A packing process was killed, perhaps for memory. Run the same command again.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -69,9 +69,7 @@ def pack_documents(
             yield row[:filled]
 
 
-def pack_whole(
-    items: Iterable[tuple[int, Item]], length: int, pool_size: int = POOL_SIZE
-) -> Iterator[list[Item]]:
+def pack_whole(items: Iterable[tuple[int, Item]], length: int, pool_size: int = POOL_SIZE) -> Iterator[list[Item]]:
     """Groups (size, item) pairs, none larger than `length`, into rows that hold at most `length`."""
     pool = Pool(items, pool_size)
     while pool.refill():

@@ -22,9 +22,7 @@ def open_parquet(path: Path, remedy: str = COPY_AGAIN) -> Iterator[Any]:
 
     with ExitStack() as stack:
         file = stack.enter_context(decoding.open_bytes(path))
-        if (
-            not hasattr(file, "raw") or not file.seekable()
-        ):  # compressed whole, but parquet is read from its end
+        if not hasattr(file, "raw") or not file.seekable():  # compressed whole, but parquet is read from its end
             unpacked = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file, unpacked)
             file = unpacked

@@ -109,9 +109,7 @@ class PackedCorpus:
     fingerprint: str
 
     @classmethod
-    def open(
-        cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path, name: str = "rows"
-    ) -> "PackedCorpus":
+    def open(cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path, name: str = "rows") -> "PackedCorpus":
         """Refuses rows that `tokenizer`, which came from `tokenizer_folder`, did not make."""
         stage = Stage(workspace / name, "rows")
         words = ["nanochat", "pack", "--dir", str(workspace)]

@@ -47,9 +47,7 @@ class Source:
 
     @property
     def files(self) -> list[SourceFile]:
-        return (
-            self.val + self.train
-        )  # the order of work: every later stage can use the validation split first
+        return self.val + self.train  # the order of work: every later stage can use the validation split first
 
     @property
     def from_web(self) -> bool:
@@ -126,9 +124,7 @@ def _on_disk(root: Path, shards: int | None, workspace: Path) -> Source:
         return Source(str(root), [described(path) for path in paths], [], skipped)
     if paperwork := [path.name for path in paths if is_paperwork(path.name)]:
         skipped["describes the shards beside it"] = paperwork
-    return Source(
-        str(root), [described(path) for path in _first(data[:-1], shards)], [described(data[-1])], skipped
-    )
+    return Source(str(root), [described(path) for path in _first(data[:-1], shards)], [described(data[-1])], skipped)
 
 
 def _first(files: list[Item], shards: int | None) -> list[Item]:

@@ -32,9 +32,7 @@ class _Reading:
     merit: tuple[bool, bool, float]
 
 
-def read_table(
-    path: Path, encoding: str, is_field: Callable[[str], bool]
-) -> Iterator[tuple[int, dict[str, str]]]:
+def read_table(path: Path, encoding: str, is_field: Callable[[str], bool]) -> Iterator[tuple[int, dict[str, str]]]:
     """Yields each row's first line and its cells by column. `is_field` knows the likely names of columns."""
     csv.field_size_limit(decoding.RECORD_LIMIT)
     with decoding.open_text(path, encoding) as stream:
@@ -44,9 +42,7 @@ def read_table(
     if len(top) == decoding.BLOCK and "\n" not in top:
         raise decoding.too_large(f"{path}, line 1")
     is_tsv = extension(path.name) == ".tsv"
-    separators = sorted(
-        SEPARATORS, key=lambda separator: (separator == "\t") != is_tsv
-    )  # the first wins a tie
+    separators = sorted(SEPARATORS, key=lambda separator: (separator == "\t") != is_tsv)  # the first wins a tie
     readings = [reading for separator in separators if (reading := _try_reading(top, separator, is_field))]
     require(readings, f"{path} has no header. Add a first row that names the columns, one of them `text`.")
     best = max(readings, key=lambda reading: reading.merit)
@@ -102,8 +98,7 @@ def _rows(path: Path, encoding: str, dialect: dict[str, Any], skip: int) -> Iter
                 line, length = titles.line_num + reader.line_num + 1, 0
         except csv.Error as error:
             raise _BadQuotes(
-                f"{path}, line {line}: the quotes do not pair up ({error}). "
-                'Inside a quoted cell, write each " twice.'
+                f'{path}, line {line}: the quotes do not pair up ({error}). Inside a quoted cell, write each " twice.'
             ) from None
 
 

@@ -33,12 +33,10 @@ def bits_per_byte(
 
     def measure(starts: Sequence[int]) -> Iterator[tuple[float, int]]:
         for start in starts:
-            batch = rows.read(np.arange(start, min(count, start + device_batch_size))).padded(
-                device_batch_size
-            )
+            batch = rows.read(np.arange(start, min(count, start + device_batch_size))).padded(device_batch_size)
             lengths = byte_lengths[batch.targets] * batch.mask  # (B, T); 0 for special and masked tokens
-            targets = np.where(lengths > 0, batch.targets, IGNORE)
-            inputs, targets = (world.to_device(torch.from_numpy(array)) for array in (batch.inputs, targets))
+            counted = np.where(lengths > 0, batch.targets, IGNORE)
+            inputs, targets = (world.to_device(torch.from_numpy(array)) for array in (batch.inputs, counted))
             yield float(model.loss(inputs, targets, kernels)), int(lengths.sum())
 
     nats, text_bytes = map(sum, zip(*world.split(range(0, count, device_batch_size), measure), strict=True))

@@ -72,9 +72,7 @@ def open_bundle(workspace: Path, given: Path | None) -> Bundle:
     try:
         return Bundle(folder, _read_tasks(folder))
     except ValueError as error:
-        remedy = (
-            "Pass --bundle the folder that holds core.yaml" if given else "Delete it to download it again"
-        )
+        remedy = "Pass --bundle the folder that holds core.yaml" if given else "Delete it to download it again"
         raise UserError(f"{folder} is not a whole CORE bundle: {error}. {remedy}.") from None
 
 

@@ -54,11 +54,7 @@ class CoreResult:
 
 
 def evaluate_core(
-    scorer: Scorer,
-    bundle: Bundle,
-    world: World,
-    max_per_task: int | None = None,
-    tasks: Sequence[str] | None = None,
+    scorer: Scorer, bundle: Bundle, world: World, max_per_task: int | None = None, tasks: Sequence[str] | None = None
 ) -> CoreResult:
     """Every rank calls this, and gets the whole result."""
     require(max_per_task is None or max_per_task > 0, "The cap on CORE's examples a task must be at least 1.")

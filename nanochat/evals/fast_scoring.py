@@ -15,29 +15,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanochat.evals.prompts import Option, Prompt, shared_prefix
-from nanochat.evals.scoring import (
-    PlainScorer,
-    Score,
-    Scored,
-    Scorer,
-    batches,
-    collect,
-    judge,
-    padded,
-    scored_places,
-)
+from nanochat.evals.scoring import PlainScorer, Score, Scored, Scorer, batches, collect, judge, padded, scored_places
 from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.model.probe import TOLERANCE, works
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
-
-# All but cuDNN's, which builds a plan for each new shape, and nearly every batch here has one.
-ANY_SHAPE_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def choose_scorer(model: GPT, kernels: Kernels, tokenizer: Tokenizer, world: World) -> Scorer:
@@ -92,7 +78,7 @@ class FastScorer(PlainScorer):
         for count in sorted({len(prompt.options) for prompt in prompts}):
             alike = [prompt for prompt in prompts if len(prompt.options) == count]
             for batch in batches(alike, prefix_and_ending, self.budget):
-                with torch.no_grad(), sdpa_kernel(ANY_SHAPE_BACKENDS):
+                with torch.no_grad():
                     scores = self._score_batch(batch)
                 yield from zip(batch, scores, strict=True)
 

@@ -29,9 +29,7 @@ class HfScorer:
         if not world.is_main:
             transformers.logging.disable_progress_bar()
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=False
-            )
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except MemoryError:
             raise

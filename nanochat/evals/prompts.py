@@ -35,9 +35,7 @@ class Prompt:
     gold: int | None  # None for language modelling
 
 
-def build_prompt(
-    task: CoreTask, examples: Sequence[Example], index: int, encode: Callable[[str], list[int]]
-) -> Prompt:
+def build_prompt(task: CoreTask, examples: Sequence[Example], index: int, encode: Callable[[str], list[int]]) -> Prompt:
     """`examples` is the task's whole list even in a capped run, so that a cap changes no prompt."""
     drawn = Random(SHOT_SEED + index).sample(range(len(examples) - 1), task.shots)
     shots = [examples[other + (other >= index)] for other in drawn]  # from all but the example itself

@@ -70,12 +70,7 @@ class Reply:
 
 class Engine:
     def __init__(self, model: GPT, tokenizer: Tokenizer, kernels: Kernels, max_rows: int = 32) -> None:
-        self.model, self.tokenizer, self.kernels, self.max_rows = (
-            model,
-            tokenizer,
-            kernels.for_inference(),
-            max_rows,
-        )
+        self.model, self.tokenizer, self.kernels, self.max_rows = (model, tokenizer, kernels.for_inference(), max_rows)
 
     def generate(self, requests: Sequence[Request]) -> list[list[int]]:
         """Each request's new tokens."""
@@ -86,9 +81,7 @@ class Engine:
 
     def stream(self, requests: Sequence[Request]) -> Iterator[Token]:
         """Tokens as they are made, with the requests interleaved."""
-        waiting = deque(
-            Reply(i, request, self.tokenizer) for i, request in enumerate(requests) if request.max_tokens
-        )
+        waiting = deque(Reply(i, request, self.tokenizer) for i, request in enumerate(requests) if request.max_tokens)
         rows = min(self.max_rows, len(waiting))
         capacity = max((len(request.prompt) + request.max_tokens for request in requests), default=0)
         cache = KVCache.empty(self.model.config, rows, capacity, self.model.device, self.model.dtype)

@@ -28,9 +28,7 @@ class KVCache:
         cls, config: ModelConfig, rows: int, capacity: int, device: torch.device, dtype: torch.dtype
     ) -> "KVCache":
         # Zeros, not `empty`: a mask hides any number, but not a NaN.
-        keys = torch.zeros(
-            config.depth, rows, config.heads, capacity, config.head_dim, device=device, dtype=dtype
-        )
+        keys = torch.zeros(config.depth, rows, config.heads, capacity, config.head_dim, device=device, dtype=dtype)
         tokens = torch.zeros(rows, capacity, device=device, dtype=torch.long)
         return cls(keys, torch.zeros_like(keys), tokens, [0] * rows)
 
@@ -72,8 +70,6 @@ class KVCache:
             start = max(0, min(self.lengths) - T - window)  # no row's window reaches further back
             mask = visible(positions, torch.arange(start, end, device=q.device), window)[:, None]
             near_keys, near_values = keys[:, :, start:end], values[:, :, start:end]
-            return F.scaled_dot_product_attention(q.transpose(1, 2), near_keys, near_values, mask).transpose(
-                1, 2
-            )
+            return F.scaled_dot_product_attention(q.transpose(1, 2), near_keys, near_values, mask).transpose(1, 2)
 
         return attend

@@ -64,15 +64,9 @@ class SelfAttention(nn.Module):
         if config.has_value_table(layer):
             self.value_gate = Linear(VALUE_GATE_CHANNELS, config.heads)
 
-    def forward(
-        self, x: Tensor, looked_up: Tensor | None, turn: Rotation, attend: Attention, fp8: bool
-    ) -> Tensor:
+    def forward(self, x: Tensor, looked_up: Tensor | None, turn: Rotation, attend: Attention, fp8: bool) -> Tensor:
         by_head = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
-        q, k, v = (
-            self.query(x, fp8).view(by_head),
-            self.key(x, fp8).view(by_head),
-            self.value(x, fp8).view(by_head),
-        )
+        q, k, v = (self.query(x, fp8).view(by_head), self.key(x, fp8).view(by_head), self.value(x, fp8).view(by_head))
         if looked_up is not None:  # a value that depends on the token alone: capacity for no FLOPs
             gate = 3 * torch.sigmoid(self.value_gate(x[..., :VALUE_GATE_CHANNELS]))  # (B, T, H)
             v = v + gate[..., None] * looked_up.view(by_head)
@@ -85,9 +79,7 @@ class Block(nn.Module):
         super().__init__()
         self.stream_weight, self.input_weight = parameter(), parameter()
         self.attention = SelfAttention(config, layer)
-        self.value_table = (
-            parameter(config.padded_vocab_size, config.width) if config.has_value_table(layer) else None
-        )
+        self.value_table = parameter(config.padded_vocab_size, config.width) if config.has_value_table(layer) else None
         self.norm_scale = parameter(config.width) if config.norm_scales else None
         self.up, self.down = Linear(config.width, config.mlp_width), Linear(config.mlp_width, config.width)
 
@@ -137,9 +129,7 @@ class GPT(nn.Module):
         for layer, block in enumerate(self.blocks):
             assert isinstance(block, Block)
             looked_up = None if block.value_table is None else F.embedding(tokens, block.value_table)
-            attend = (
-                kernels.attention if cache is None else cache.attention(layer, positions, kernels.attention)
-            )
+            attend = kernels.attention if cache is None else cache.attention(layer, positions, kernels.attention)
             x = kernels.compile(Block.forward)(block, x, x0, looked_up, turn, attend, kernels.fp8)
             if layer == self.config.depth // 2:
                 middle = x
@@ -170,9 +160,7 @@ class GPT(nn.Module):
             return loss(hidden, self.head.weight, targets)
         chunks = math.ceil(len(hidden) * self.config.padded_vocab_size / kernels.chunk_logits)
         chunks = 2 ** math.ceil(math.log2(chunks))  # these tend to come out equal, so one shape is compiled
-        return chunked_loss(
-            hidden, self.head.weight, targets, loss, round_up(math.ceil(len(hidden) / chunks), TILE)
-        )
+        return chunked_loss(hidden, self.head.weight, targets, loss, round_up(math.ceil(len(hidden) / chunks), TILE))
 
     @torch.no_grad()
     def cast_weights(self, kernels: Kernels) -> None:

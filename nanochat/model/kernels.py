@@ -24,9 +24,7 @@ def make_compiler(backend: Any = "inductor") -> Compiler:
     """We compile a block, not the model: layers then share their code, and depth costs no compile time."""
     # A block has a few variants (window, value table, training or not), and the optimizer one a shape.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-    return functools.cache(
-        lambda function: torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
-    )
+    return functools.cache(lambda function: torch.compile(function, fullgraph=True, dynamic=False, backend=backend))
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,7 @@ def capped_logits(hidden: Tensor, head: Tensor, vocab_size: int, cast: Fp8Weight
     return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
 
 
-def plain_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cast: Fp8Weight | None = None
-) -> Tensor:
+def plain_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cast: Fp8Weight | None = None) -> Tensor:
     """(M, C) and (M,) -> the loss in nats, summed over tokens."""
     logits = capped_logits(hidden, head, vocab_size, cast)
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
@@ -48,9 +46,7 @@ class EarlyGradients(torch.autograd.Function):
     """Does each chunk's backward pass during the forward one. All that is left for later is a scaling."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int) -> Tensor:
         head = head.detach().requires_grad_()
         total = torch.zeros((), device=hidden.device)
         hidden_gradient = torch.empty_like(hidden)
@@ -71,10 +67,4 @@ class EarlyGradients(torch.autograd.Function):
         hidden_gradient, head_gradient = ctx.saved_tensors
         # In fp32: rounded to bf16, the scale would be off by the same part in 256 for every token.
         dtype = hidden_gradient.dtype
-        return (
-            (hidden_gradient.float() * scale).to(dtype),
-            (head_gradient * scale).to(dtype),
-            None,
-            None,
-            None,
-        )
+        return ((hidden_gradient.float() * scale).to(dtype), (head_gradient * scale).to(dtype), None, None, None)

@@ -23,6 +23,8 @@ from nanochat.runtime.world import World
 
 FLASH_ATTENTION_3 = "kernels-community/flash-attn3", 2  # on the Hub, and the version that we pin
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}  # of ‖error‖ / ‖truth‖
+# A GPU wants few large launches; a CPU wants a chunk that stays in its cache.
+CHUNK_LOGITS = {"cuda": 2**29, "mps": 2**25, "cpu": 2**22}
 FP8_TOLERANCE = 0.15  # e5m2 keeps two bits of mantissa
 
 
@@ -64,9 +66,7 @@ def compare(
     tolerance: float | None = None,
 ) -> None:
     """Raises unless `fast` in `dtype` gives the output and gradients of `plain` in fp32."""
-    inputs = [
-        torch.randn(shape, generator=torch.Generator().manual_seed(i)) for i, shape in enumerate(shapes)
-    ]
+    inputs = [torch.randn(shape, generator=torch.Generator().manual_seed(i)) for i, shape in enumerate(shapes)]
     results = []
     for function, precision in ((fast, dtype), (plain, torch.float32)):
         leaves = [x.to(device, dtype).to(precision).detach().requires_grad_() for x in inputs]
@@ -92,9 +92,7 @@ def works(world: World, name: str, trial: Callable[[], object]) -> bool:
     return not reasons
 
 
-def choose_attention(
-    world: World, dtype: torch.dtype, head_dim: int, compile: Compiler
-) -> tuple[str, Attention]:
+def choose_attention(world: World, dtype: torch.dtype, head_dim: int, compile: Compiler) -> tuple[str, Attention]:
     for name, load in attention_candidates(world.device, dtype).items():
 
         def trial(load: Callable[[], Attention] = load) -> None:
@@ -103,8 +101,7 @@ def choose_attention(
                 kernel = compile(kernel)
             for window in (5, 160):  # in a tiny window, one key too many shows
                 fast, plain = (
-                    lambda q, k, v, f=f, window=window: f(q, k, v, window)
-                    for f in (kernel, attention.plain_attention)
+                    lambda q, k, v, f=f, window=window: f(q, k, v, window) for f in (kernel, attention.plain_attention)
                 )
                 compare(fast, plain, [(2, 160, 2, head_dim)] * 3, world.device, dtype)
 
@@ -141,8 +138,7 @@ def choose_kernels(
         name, chosen = choose_attention(world, dtype, head_dim, compiler)
         fp8 = fp8 and works(world, "fp8", try_fp8)
         chunked = works(world, "the chunked loss", try_chunked_loss)
-    # A GPU wants few large launches; a CPU wants a chunk that stays in its cache.
-    chunk_logits = {"cuda": 2**29, "mps": 2**25}.get(device.type, 2**22) if chunked else None
+    chunk_logits = CHUNK_LOGITS[device.type] if chunked else None
     precision = str(dtype).removeprefix("torch.") + (" with fp8" if fp8 else "")
     compiled = "uncompiled" if compiler is uncompiled else "compiled"
     say(f"Computing on {world.size} x {device.type} in {precision}, {name}, {compiled}.")

@@ -34,9 +34,7 @@ class AdamW:
         return [1 - beta1, 1 - beta2, rate * self.weight_decay, rate / mean_bias, math.sqrt(square_bias)]
 
     @staticmethod
-    def update(
-        weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype
-    ) -> None:
+    def update(weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype) -> None:
         mean_share, square_share, decay, step_size, root_bias = numbers.unbind()
         gradient = gradient.float()  # the arithmetic is fp32, however things are stored
         mean = moments[0].float().lerp_(gradient, mean_share)

@@ -59,9 +59,7 @@ class Muon:
         return [settings.momentum, self.rate * settings.rate_scale, self.weight_decay * settings.decay_scale]
 
     @staticmethod
-    def update(
-        weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype
-    ) -> None:
+    def update(weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype) -> None:
         (mean, square), (momentum, rate, decay), (_, m, n) = moments, numbers.unbind(), weights.shape
         mean.lerp_(gradient, 1 - momentum)
         x = orthogonalize(gradient.lerp(mean, momentum).to(dtype)).float()  # Nesterov: look one step ahead

@@ -25,8 +25,6 @@ class PlainOptimizer:
                 if name not in self.moments:
                     shapes = group.rule.moments(unit).values()
                     self.moments[name] = [weights.new_zeros(len(weights), *shape) for shape in shapes]
-                group.rule.update(
-                    weights, gradient, self.moments[name], numbers.to(weights.device), torch.float32
-                )
+                group.rule.update(weights, gradient, self.moments[name], numbers.to(weights.device), torch.float32)
                 parameter.grad = None
         self.updates += 1

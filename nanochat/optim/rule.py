@@ -29,9 +29,7 @@ class Rule(Protocol):
         """The scalars of an update after `updates` others. As a tensor, they change without recompiling."""
 
     @staticmethod
-    def update(
-        weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype
-    ) -> None:
+    def update(weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype) -> None:
         """Update a stack of units and their moments in place. `dtype` is the precision of any products."""
 
 

@@ -62,13 +62,7 @@ class ShardedOptimizer:
             if bucket.master.numel() >= WORTH_COMPILING:
                 update = self.compile(update)
             wait()
-            update(
-                bucket.master,
-                self.world.share(bucket.gradients),
-                [*bucket.moments.values()],
-                numbers,
-                self.dtype,
-            )
+            update(bucket.master, self.world.share(bucket.gradients), [*bucket.moments.values()], numbers, self.dtype)
             gathering.append(self._publish(bucket))
         self.forget_gradients()
         for wait in gathering:

@@ -91,6 +91,4 @@ def peak_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an exception for it; the CPU and Apple's GPU say it in words."""
     words = "out of memory", "can't allocate memory", "not enough memory"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        part in str(error) for part in words
-    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(part in str(error) for part in words)

@@ -74,9 +74,7 @@ def matches(name: str, pattern: str) -> bool:
     """Globs as data set cards write them: `*` stays within a folder, and `**` does not."""
     wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     parts = re.split(r"(\*\*/?|\*|\?|\[[\w-]+\])", pattern.removeprefix("./"))
-    expression = "".join(
-        wildcards.get(part, part) if i % 2 else re.escape(part) for i, part in enumerate(parts)
-    )
+    expression = "".join(wildcards.get(part, part) if i % 2 else re.escape(part) for i, part in enumerate(parts))
     return re.fullmatch(expression, name) is not None
 
 
@@ -146,9 +144,7 @@ def _fetch(file: HubFile, cache: Path, connection: "_Connection") -> Path:
         raise _Failed("its checksum is wrong")
 
     (folder / "nanochat").mkdir(parents=True, exist_ok=True)
-    with FileLock(
-        folder / "nanochat" / f"{file.checksum}.lock"
-    ):  # one rank downloads; the rest find its copy
+    with FileLock(folder / "nanochat" / f"{file.checksum}.lock"):  # one rank downloads; the rest find its copy
         return _find(file, cache) or connection.persist(f"{file.name} of {file.repo}", attempt)
 
 
@@ -166,9 +162,7 @@ def _default_cache() -> Path:
 
 
 def _repo_folder(repo: str, cache: Path) -> Path:
-    require(
-        re.fullmatch(r"([\w.-]+/)?[\w.-]+", repo), f"{repo!r} is no data set's name. Write it as OWNER/NAME."
-    )
+    require(re.fullmatch(r"([\w.-]+/)?[\w.-]+", repo), f"{repo!r} is no data set's name. Write it as OWNER/NAME.")
     return cache / f"datasets--{repo.replace('/', '--')}"
 
 
@@ -214,9 +208,7 @@ class _Connection:
             say(f"Attempt {number} of {len(PAUSES) + 1} to download {what} failed: {reason}. Trying again.")
             if self._closed.wait(pause):
                 break
-        raise RunError(
-            f"Could not download {what}: {reason}. Check the network and run the same command again."
-        )
+        raise RunError(f"Could not download {what}: {reason}. Check the network and run the same command again.")
 
     def ask(self, action: str, **arguments: Any) -> Any:
         process = self._process or self._start()
@@ -231,9 +223,7 @@ class _Connection:
                 "Check the name. If it is private or gated, get access on its page and set HF_TOKEN."
             )
         if answer.get("kind") == "hopeless":
-            raise RunError(
-                f"Cannot download {arguments['repo']}: {answer['error']}. Mend that and run again."
-            )
+            raise RunError(f"Cannot download {arguments['repo']}: {answer['error']}. Mend that and run again.")
         if "error" in answer:
             raise _Failed(answer["error"])
         return answer["result"]

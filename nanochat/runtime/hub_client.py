@@ -51,9 +51,7 @@ def list_files(repo: str) -> dict[str, Any]:
     api = HfApi()
     info = api.dataset_info(repo)
     files = []
-    for index, entry in enumerate(
-        api.list_repo_tree(repo, repo_type="dataset", revision=info.sha, recursive=True)
-    ):
+    for index, entry in enumerate(api.list_repo_tree(repo, repo_type="dataset", revision=info.sha, recursive=True)):
         if isinstance(entry, RepoFile):
             files.append([entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id])
         if index % 500 == 0:
@@ -68,13 +66,7 @@ def download(repo: str, commit: str, name: str, cache: str, force: bool) -> str:
     constants.DOWNLOAD_CHUNK_SIZE = 1 << 16  # at the usual 10 MB, a slow line would pass for a dead one
     bar: Any = Heartbeat
     return hf_hub_download(
-        repo,
-        name,
-        repo_type="dataset",
-        revision=commit,
-        cache_dir=cache,
-        force_download=force,
-        tqdm_class=bar,
+        repo, name, repo_type="dataset", revision=commit, cache_dir=cache, force_download=force, tqdm_class=bar
     )
 
 

@@ -68,9 +68,7 @@ def watch(pulse: Pulse, rank: int, size: int, limit: float) -> Iterator[None]:
             post(beat := beat + 1)
             posts = [store.get(f"nanochat/pulse/{other}").decode().split() for other in range(size)]
             sightings = [
-                Sighting(
-                    age(other, "beat", beats), age(other, "progress", progress), int(progress), patient != "0"
-                )
+                Sighting(age(other, "beat", beats), age(other, "progress", progress), int(progress), patient != "0")
                 for other, (beats, progress, patient, _) in enumerate(posts)
             ]
             if stalled := stalled_ranks(sightings, limit):

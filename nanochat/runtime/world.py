@@ -50,9 +50,7 @@ class World:
 
     def reduce_scatter(self, buffer: Tensor) -> Wait:
         """Start summing `buffer` over the ranks, each rank receiving only its share of the sum."""
-        collective = (
-            getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        )  # renamed in 2.13
+        collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # renamed in 2.13
         return self._start(collective, self.share(buffer), buffer)
 
     def all_gather(self, buffer: Tensor) -> Wait:
@@ -113,9 +111,7 @@ class World:
         results: list[Any] = self.on_all(work if self.is_main else lambda: None)
         return results[0]
 
-    def split(
-        self, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[Result]]
-    ) -> list[Result]:
+    def split(self, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[Result]]) -> list[Result]:
         """Deal `items` out like cards, and collect all that `work` yields on any rank, rank by rank.
 
         Raises `Stopped` on every rank if a stop signal arrives meanwhile.

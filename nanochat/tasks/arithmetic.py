@@ -22,14 +22,7 @@ PLAIN_SHARE = 0.4  # of questions read exactly "What is 482 times 17?"
 PHRASES = {
     "+": ("{a} plus {b}", "{a} + {b}", "{a}+{b}", "the sum of {a} and {b}", "{a} added to {b}"),
     "-": ("{a} minus {b}", "{a} - {b}", "{a}-{b}", "{a} take away {b}"),
-    "*": (
-        "{a} times {b}",
-        "{a} * {b}",
-        "{a}*{b}",
-        "{a} x {b}",
-        "{a} multiplied by {b}",
-        "the product of {a} and {b}",
-    ),
+    "*": ("{a} times {b}", "{a} * {b}", "{a}*{b}", "{a} x {b}", "{a} multiplied by {b}", "the product of {a} and {b}"),
     "/": ("{a} divided by {b}", "{a} / {b}", "{a}/{b}", "{a} over {b}"),
 }
 FRAMES = (

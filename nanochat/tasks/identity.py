@@ -67,10 +67,7 @@ TOPICS = (
         "Can you browse the web?|What is the weather today?|What time is it?|What is in the news today?",
         "I cannot look things up. My only tool is a calculator.",
     ),
-    (
-        "How are you?|How are you today?|How is it going?",
-        "I am ready to help. What would you like to ask?",
-    ),
+    ("How are you?|How are you today?|How is it going?", "I am ready to help. What would you like to ask?"),
 )
 CLOSINGS = (
     ("Thanks!|Thank you.|Thanks a lot.|Great, thanks.", "You are welcome!"),

@@ -40,9 +40,7 @@ def estimated_rows(model: GPT, optimizer: ShardedOptimizer, row_length: int, wor
     return max(1, free // (kept * config.depth * model.dtype.itemsize * row_length))
 
 
-def rehearse(
-    model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: tuple[int, int], spare: int
-) -> str:
+def rehearse(model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: tuple[int, int], spare: int) -> str:
     """Returns why it failed, or nothing. No rank talks to another here, so each can fail alone."""
     try:
         ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
@@ -88,9 +86,7 @@ def fit_device_batch(
             say(f"Not using torch.compile: {max(failures)}")
             kernels = replace(kernels, compile=uncompiled)
         elif size == 1:
-            raise RunError(
-                "Out of memory with one row at a time. Lower --depth or --max-seq-len, or add GPUs."
-            )
+            raise RunError("Out of memory with one row at a time. Lower --depth or --max-seq-len, or add GPUs.")
         elif given:
             raise RunError(
                 f"Out of memory. Set --device-batch-size {size // 2}, or leave it out to have it chosen. "

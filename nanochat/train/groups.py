@@ -22,9 +22,7 @@ class Rates:
     weight_decay: float = 0.28
 
 
-def parameter_groups(
-    model: GPT, rates: Rates, batch_scale: float = 1.0, decay_scale: float = 1.0
-) -> list[Group]:
+def parameter_groups(model: GPT, rates: Rates, batch_scale: float = 1.0, decay_scale: float = 1.0) -> list[Group]:
     width_scale = math.sqrt(768 / model.config.width)  # Muon needs no such scaling; AdamW does
     head_rate = rates.unembedding_lr * batch_scale * width_scale
     table_rate = rates.embedding_lr * batch_scale * width_scale

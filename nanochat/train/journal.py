@@ -108,8 +108,6 @@ class Journal:
             usage = f"{line['mfu']:.0%} MFU"
         self.write(line)
         self._recent_seconds = [*self._recent_seconds[-20:], seconds]
-        typical = sorted(self._recent_seconds)[
-            (len(self._recent_seconds) - 1) // 2
-        ]  # the first step compiles
+        typical = sorted(self._recent_seconds)[(len(self._recent_seconds) - 1) // 2]  # the first step compiles
         left = duration(typical * (self.steps - update.step))
         self.show(update.step, f"loss {loss:.4f}, {self.batch / seconds:,.0f} tok/s, {usage}, {left} left")

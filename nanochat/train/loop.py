@@ -54,9 +54,7 @@ def train(
         for index, micro_batch in enumerate(micro_batches):
             is_last = index == len(micro_batches) - 1
             inputs = world.to_device(torch.from_numpy(micro_batch.inputs))
-            targets = world.to_device(
-                torch.from_numpy(np.where(micro_batch.mask, micro_batch.targets, IGNORE))
-            )
+            targets = world.to_device(torch.from_numpy(np.where(micro_batch.mask, micro_batch.targets, IGNORE)))
             loss = model.loss(inputs, targets, kernels) / supervised
             optimizer.backward(loss, is_last)
             total += loss.detach()

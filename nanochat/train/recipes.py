@@ -17,7 +17,5 @@ D22 = {"depth": 22, "target_param_data_ratio": 9.4, "norm_scales": True, "fp8": 
 RECIPES = {
     "d22": Recipe(49_152, 32, D22),
     "d24": Recipe(32_768, 16, {"depth": 24, "target_param_data_ratio": 8.0, "fp8": True}),
-    "d22-fast": Recipe(
-        49_152, 32, D22 | {"mlp_width": 4864, "total_batch_size": 2**19, "num_iterations": 9841}
-    ),
+    "d22-fast": Recipe(49_152, 32, D22 | {"mlp_width": 4864, "total_batch_size": 2**19, "num_iterations": 9841}),
 }

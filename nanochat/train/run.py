@@ -139,9 +139,7 @@ class Run:
                 return figures | self._evaluate(owed) | {"training_seconds": self._journal.seconds}
             except Stopped as cause:
                 self._save_now()
-                stop = Stopped(
-                    f"{cause} at step {self.step} of {course.steps}. Run the same command to go on."
-                )
+                stop = Stopped(f"{cause} at step {self.step} of {course.steps}. Run the same command to go on.")
                 stop.echo = not world.is_main
                 raise stop from None
 
@@ -201,9 +199,7 @@ class Run:
 
     def _announce_epoch(self) -> None:
         rows = len(self.course.rows)
-        before, now = (
-            max(1, -(-self.course.rows_before(step) // rows)) for step in (self.step - 1, self.step)
-        )
+        before, now = (max(1, -(-self.course.rows_before(step) // rows)) for step in (self.step - 1, self.step))
         if now > before and (before < 10 or now.bit_length() > before.bit_length()):  # ever more rarely
             say(f"Epoch {now} starts at step {self.step}: the model has seen all the rows before.")
 

@@ -41,9 +41,7 @@ def derive_horizon(
     )
     growth = config.matrix_parameters / tuned.matrix_parameters  # of the model, and so of its data
     if batch is None:
-        batch = 2 ** round(
-            math.log2(TUNED_BATCH * growth**0.383)
-        )  # the best batch grows slower than the data
+        batch = 2 ** round(math.log2(TUNED_BATCH * growth**0.383))  # the best batch grows slower than the data
         batch = max(1, round(batch / row_length)) * row_length
     require_whole_rows(batch, row_length)
     if steps is None and flops is not None:

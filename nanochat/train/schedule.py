@@ -17,12 +17,8 @@ class PretrainSchedule:
 
     def __call__(self, step: int) -> StepSettings:
         falling_steps = round(self.warmdown_ratio * self.steps)
-        fallen = max(0, step - (self.steps - falling_steps)) / max(
-            1, falling_steps
-        )  # 0 until the fall, then to 1
-        rate = (
-            (step + 1) / self.warmup_steps if step < self.warmup_steps else 1 - (1 - self.final_rate) * fallen
-        )
+        fallen = max(0, step - (self.steps - falling_steps)) / max(1, falling_steps)  # 0 until the fall, then to 1
+        rate = (step + 1) / self.warmup_steps if step < self.warmup_steps else 1 - (1 - self.final_rate) * fallen
         # Early gradients go stale quickly, so the memory starts short.
         momentum = 0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * fallen
         return StepSettings(rate, momentum, (1 + math.cos(math.pi * step / self.steps)) / 2)

@@ -39,9 +39,7 @@ def latest_save(states: Path) -> Path | None:
 
 
 def read_save(save: Path) -> dict[str, Any]:
-    return read_record(
-        save / "state.json", "state", "Restore it from a copy, or start afresh with --overwrite."
-    )
+    return read_record(save / "state.json", "state", "Restore it from a copy, or start afresh with --overwrite.")
 
 
 def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = False) -> None:
@@ -66,9 +64,7 @@ def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = Fal
                 length, *unit = source.get_shape()
                 start, stop = max(first, piece.first), min(first + length, piece.first + len(piece.tensor))
                 if start < stop and tuple(unit) == piece.tensor.shape[1:]:
-                    piece.tensor[start - piece.first : stop - piece.first] = source[
-                        start - first : stop - first
-                    ]
+                    piece.tensor[start - piece.first : stop - piece.first] = source[start - first : stop - first]
                     filled += stop - start
             require(filled == len(piece.tensor), f"{save} is the state of a model of another shape.")
     optimizer.updates = record["updates"]
@@ -116,9 +112,7 @@ class Saver:
         partial = partial_path(save)
         while not all(rank_file(partial, rank).exists() for rank in range(self._world.size)):
             if self._give_up.wait(0.05):
-                raise RunError(
-                    f"not every rank's file appeared in {partial}; all nodes must share that folder"
-                )
+                raise RunError(f"not every rank's file appeared in {partial}; all nodes must share that folder")
         write_record(partial / "state.json", "state", record)
         publish(partial, save)
         self._sweep()

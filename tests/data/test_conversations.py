@@ -13,10 +13,7 @@ CHAT = [
     {"role": "user", "content": "Translate\n\ncoffee"},
     {"role": "assistant", "content": "café"},
 ]
-SHAREGPT = [
-    {"from": who, "value": turn["content"]}
-    for who, turn in zip(("system", "human", "gpt"), CHAT, strict=True)
-]
+SHAREGPT = [{"from": who, "value": turn["content"]} for who, turn in zip(("system", "human", "gpt"), CHAT, strict=True)]
 PARTS = [{"type": "text", "text": "Translate\n\n"}, {"type": "text", "text": "coffee"}]
 IN_PARTS = [
     {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
@@ -29,12 +26,7 @@ LAYOUTS = {
     "sharegpt": {"id": 1, "conversations": SHAREGPT},
     "system apart": {"System": "Be brief.", "Conversations": SHAREGPT[1:]},
     "alpaca": {"system": "Be brief.", "instruction": "Translate", "input": "coffee", "output": "café"},
-    "alpaca, no input": {
-        "system": "Be brief.",
-        "instruction": CHAT[1]["content"],
-        "input": None,
-        "output": "café",
-    },
+    "alpaca, no input": {"system": "Be brief.", "instruction": CHAT[1]["content"], "input": None, "output": "café"},
 }
 FILES = {
     "a.jsonl": lambda record: json_lines([record] * 2),

@@ -71,19 +71,13 @@ def test_an_untidy_folder_that_holds_the_workspace(tmp_path, capsys):
     train, validation = run_data(source / "out", source)
     assert train + validation == ["one", "two", *sentences("b")]
     report = capsys.readouterr().err
-    assert all(
-        name in report for name in (".hidden.txt", "photo.png", "binary.txt", "empty.csv", "settings.json")
-    )
+    assert all(name in report for name in (".hidden.txt", "photo.png", "binary.txt", "empty.csv", "settings.json"))
     assert "no text: 1" in report
     assert run_data(source / "out", source) == [train, validation]
 
 
 def test_the_source_is_the_workspace(source):
-    assert (
-        run_data(source, source)
-        == run_data(source, source)
-        == [sentences("a") + sentences("b"), sentences("c")]
-    )
+    assert run_data(source, source) == run_data(source, source) == [sentences("a") + sentences("b"), sentences("c")]
 
 
 def test_again_touches_nothing_and_mends_what_is_damaged(out, source):
@@ -118,12 +112,7 @@ def test_other_settings_or_files_are_refused(out, source):
 
 @pytest.mark.parametrize("name", ["absent", "broken.jsonl", "empty.txt", "book.pdf", "photos", "nulls.jsonl"])
 def test_a_bad_source_leaves_the_corpus_alone(out, source, tmp_path, name):
-    files = {
-        "broken.jsonl": '{"text": "a"}\n' * 500 + "{",
-        "empty.txt": "",
-        "book.pdf": "%PDF",
-        "photos/a.png": "",
-    }
+    files = {"broken.jsonl": '{"text": "a"}\n' * 500 + "{", "empty.txt": "", "book.pdf": "%PDF", "photos/a.png": ""}
     write_files(tmp_path, files | {"nulls.jsonl": '{"text": null}\n' * 2})
     run_data(out, source)
     before = snapshot(out, times=True)

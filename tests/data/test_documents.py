@@ -104,9 +104,7 @@ LAYOUTS = {
     "pandas.json": json.dumps({"id": dict(enumerate(range(5))), "text": dict(enumerate(TEXTS))}),
     "gaps.jsonl": b'\n{"text": null}\n{"text": NaN}\n{"id": 9}\n\n' + json_lines(RECORDS) + b'{"text": " "}',
     "joined.jsonl": b"".join(codecs.BOM_UTF8 + json_lines([record]) for record in RECORDS),
-    "spellings.jsonl": json_lines(
-        {" Text" if index % 2 else "text": text} for index, text in enumerate(TEXTS)
-    ),
+    "spellings.jsonl": json_lines({" Text" if index % 2 else "text": text} for index, text in enumerate(TEXTS)),
     "content.jsonl": json_lines({"title": "A title of many words", "content": text} for text in TEXTS),
     "nested.jsonl": json_lines({"parts": [{"text": "no"}], "text": text} for text in TEXTS),
     "a.parquet": parquet(id=range(6), Text=[None, *TEXTS]),
@@ -135,9 +133,7 @@ def test_layouts(tmp_path, name):
     ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
 )
 def test_awkward_files(tmp_path, name, contents, expected):
-    assert read(tmp_path, name, contents) == (
-        expected or ["A good long review here.", "And one more of them."]
-    )
+    assert read(tmp_path, name, contents) == (expected or ["A good long review here.", "And one more of them."])
 
 
 REFUSED = {

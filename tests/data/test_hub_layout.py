@@ -36,10 +36,7 @@ def test_names_tell_the_splits(names, train, validation):
 
 
 def test_the_card_counts_before_the_names():
-    cards = [
-        card("small", train="s/a*", test=["s/b*"]),
-        card("large", default=True, train="l/**", dev="l/x/1.txt"),
-    ]
+    cards = [card("small", train="s/a*", test=["s/b*"]), card("large", default=True, train="l/**", dev="l/x/1.txt")]
     names = "s/a.txt s/b.txt l/0.txt l/x/0.txt l/x/1.txt"
     assert choose(names, cards) == ["l/0.txt l/x/0.txt", "l/x/1.txt"]
     assert choose(names, cards, "small") == ["s/a.txt", ""]

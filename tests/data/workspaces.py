@@ -34,10 +34,7 @@ def write_files(folder, files):
 def stored(workspace):
     """The documents of the training split and of the validation split."""
     corpus = Corpus.open(workspace)
-    return [
-        [text for shard in corpus.shards(split) for text in read_documents(shard)]
-        for split in ("train", "val")
-    ]
+    return [[text for shard in corpus.shards(split) for text in read_documents(shard)] for split in ("train", "val")]
 
 
 def run_data(workspace, source, **flags):

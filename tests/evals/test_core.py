@@ -234,19 +234,14 @@ def test_gpt2_gets_the_last_tokens_that_fit(gpt2, monkeypatch):
     tokens = Random(0).choices(range(5000), k=200)
     prompt = Prompt(0, [Option(tokens, 197), Option(tokens, 5), Option(tokens[:9], 9)], 0)
     kept = torch.tensor(tokens[-16:])
-    truth = torch.nn.functional.cross_entropy(
-        gpt2.model(kept[None]).logits[0, :-1], kept[1:], reduction="none"
-    )
+    truth = torch.nn.functional.cross_entropy(gpt2.model(kept[None]).logits[0, :-1], kept[1:], reduction="none")
     assert losses(gpt2, [prompt]) == pytest.approx([truth[-3:].mean().item(), truth.mean().item(), math.inf])
 
 
 @pytest.mark.slow
 def test_gpt2_on_copa_and_openbook_qa(gpt2):
     result = evaluate_core(gpt2, real_bundle(), World(CPU), tasks=["copa", "openbook_qa"])
-    assert {label: task.accuracy for label, task in result.tasks.items()} == {
-        "copa": 0.63,
-        "openbook_qa": 0.278,
-    }
+    assert {label: task.accuracy for label, task in result.tasks.items()} == {"copa": 0.63, "openbook_qa": 0.278}
     assert len(result.samples) == 600 and not result.capped
     assert_matches(result.samples, "core_gpt2.jsonl", GPT2_TOLERANCE)
 

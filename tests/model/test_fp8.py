@@ -21,11 +21,7 @@ def test_the_three_products_are_those_of_the_rounded_tensors(tokens):
     gradient = torch.randn(tokens, 160) * 1e-6
     output = fp8_linear(x, weight, quantize_weight(weight.detach()))
     output.backward(gradient)
-    x8, w8, g8 = (
-        rounded(x.detach(), E4M3, 448),
-        rounded(weight.detach(), E4M3, 448),
-        rounded(gradient, E5M2, 57344),
-    )
+    x8, w8, g8 = (rounded(x.detach(), E4M3, 448), rounded(weight.detach(), E4M3, 448), rounded(gradient, E5M2, 57344))
     for got, truth in ((output.detach(), x8 @ w8.T), (x.grad, g8 @ w8), (weight.grad, g8.T @ x8)):
         assert relative_error(got, truth) < 1e-5
     assert 0.01 < relative_error(output.detach(), F.linear(x, weight).detach()) < 0.06
@@ -63,9 +59,7 @@ def test_fp8_covers_all_but_the_gates_and_evaluation_ignores_it():
     with torch.no_grad():
         exact = model.loss(tokens, tokens)
         model.cast_weights(kernels)
-        left_out = [
-            name for name, module in model.named_modules() if isinstance(module, Linear) and not module.cast
-        ]
+        left_out = [name for name, module in model.named_modules() if isinstance(module, Linear) and not module.cast]
         assert left_out == ["blocks.1.attention.value_gate"]
         assert 0 < abs(model.loss(tokens, tokens, kernels) / exact - 1) < 0.02
         assert model.loss(tokens, tokens, kernels.for_validation()) == exact

@@ -37,9 +37,7 @@ def test_initial_values():
     for ending, (low, high) in ranges.items():
         values = torch.cat([weight.flatten() for name, weight in weights.items() if name.endswith(ending)])
         slack = (high - low) * 5 / len(values) + 1e-7
-        assert low - 1e-7 <= values.min() <= low + slack and high - slack <= values.max() <= high + 1e-7, (
-            ending
-        )
+        assert low - 1e-7 <= values.min() <= low + slack and high - slack <= values.max() <= high + 1e-7, ending
     assert [float(weights[f"blocks.{i}.stream_weight"]) for i in range(3)] == pytest.approx([1.15, 1.1, 1.05])
     assert [float(weights[f"blocks.{i}.input_weight"]) for i in range(3)] == pytest.approx([0.2, 0.125, 0.05])
     assert [block.value_table is not None for block in model.blocks] == [True, False, True]

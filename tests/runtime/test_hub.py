@@ -48,9 +48,7 @@ def test_a_cached_file_that_rots_is_fetched_again(hub):
     assert fetch("a.txt") == [b"a"]
 
 
-@pytest.mark.parametrize(
-    "fault", ["cut", "damaged", *(pytest.param(f, marks=slow) for f in ("missing", "error"))]
-)
+@pytest.mark.parametrize("fault", ["cut", "damaged", *(pytest.param(f, marks=slow) for f in ("missing", "error"))])
 def test_a_passing_fault_is_retried(hub, fault):
     hub.fail(FIRST, fault, times=1)
     assert fetch() == [FILES[FIRST]]
@@ -111,7 +109,5 @@ def test_wrong_names(hub):
 
 
 def test_globs():
-    assert (
-        matches("a/b/c.txt", "**/*.txt") and matches("c.txt", "**/*.txt") and matches("a-3.txt", "a-[0-9].*")
-    )
+    assert matches("a/b/c.txt", "**/*.txt") and matches("c.txt", "**/*.txt") and matches("a-3.txt", "a-[0-9].*")
     assert not matches("a/c.txt", "*.txt") and not matches("aXtxt", "a.txt")

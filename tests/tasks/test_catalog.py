@@ -122,14 +122,7 @@ def test_the_answer_is_the_very_token_that_the_prompt_showed(option):
 
 def test_odd_conversations_are_skipped_and_counted(tmp_path, capsys):
     good = [turns("system", "user", "assistant"), turns("user", "assistant", "user")]
-    odd = [
-        turns("assistant"),
-        turns("user", "user"),
-        turns("system", "user"),
-        turns("user", "tool"),
-        [],
-        None,
-    ]
+    odd = [turns("assistant"), turns("user", "user"), turns("system", "user"), turns("user", "tool"), [], None]
     odd.append([*turns("user"), {"role": "assistant", "content": None}])
     write_table(tmp_path / SMOLTALK / "train-00000-of-00001.parquet", messages=odd + good)
     assert list(open_task("smoltalk", tmp_path).conversations()) == [good[0], good[1][:2]]
@@ -168,8 +161,7 @@ def test_the_hub_gives_what_a_folder_gives(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
-    [("smalltalk", "smoltalk, mmlu"), ("gsm8k/dev", "train, test"), ("chat_mix", "--task-data")],
+    ("name", "message"), [("smalltalk", "smoltalk, mmlu"), ("gsm8k/dev", "train, test"), ("chat_mix", "--task-data")]
 )
 def test_bad_names_say_what_would_do(name, message):
     with pytest.raises(UserError, match=message):

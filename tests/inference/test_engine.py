@@ -1,0 +1,88 @@
+import io
+import re
+from collections import Counter
+
+import pytest
+import torch
+
+from nanochat.inference.dialogue import Dialogue, readable
+from nanochat.inference.engine import Engine, Request, plain_greedy
+from nanochat.inference.sampling import sample
+from nanochat.runtime.console import print_stream
+from nanochat.tokenizer.bpe import Tokenizer
+from tests.models import FAST, random_model
+
+BYTES = Tokenizer([bytes([byte]) for byte in range(256)])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model(vocab_size=256, context=64)  # it cannot write a special token, so it never stops
+
+
+def scripted(model, script):
+    """An engine whose model writes `script`, wherever it is free to write."""
+    engine, script = Engine(model, BYTES, FAST), iter(script)
+    engine.model = random_model(vocab_size=BYTES.vocab_size, context=64)
+    engine._sample = lambda running, hidden: [0 if running[0]._forced else next(script)]
+    return engine
+
+
+def test_different_prompts_share_a_batch_and_each_gets_its_own_reply(model):
+    lengths = [(1, 30), (140, 3), (7, 1), (20, 150), (3, 0), (5, 12), (2, 9)]
+    requests = [Request(list(range(n, 2 * n))[:n] if n < 128 else list(range(n)), count) for n, count in lengths]
+    wanted = [plain_greedy(model, request.prompt, request.max_tokens) for request in requests]
+    assert Engine(model, BYTES, FAST, max_rows=3).generate(requests) == wanted
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(model):
+    engine = Engine(model, BYTES, FAST)
+    requests = [Request([1, 2], 20, 1.0, None, 0), Request([1, 2], 20, 1.0, 5, 1), Request([3], 9)]
+    assert engine.generate(requests) == [engine.generate([request])[0] for request in requests]
+    assert engine.generate([Request([1, 2], 20, 1.0, None, 7)]) != engine.generate(requests[:1])
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "shares"),
+    [(1.0, None, [1, 4, 2, 3]), (0.5, None, [1, 16, 4, 9]), (1.0, 2, [0, 4, 0, 3]), (0.0, 9, [0, 1, 0, 0])],
+)
+def test_sampling_follows_temperature_and_top_k(temperature, top_k, shares):
+    logits, draws = (torch.tensor([1.0, 4, 2, 3]).log().expand(1000, 4), [(i + 0.5) / 1000 for i in range(1000)])
+    counts = Counter(sample(logits, [temperature] * 1000, [top_k] * 1000, draws).tolist())
+    assert [counts[token] for token in range(4)] == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
+
+
+@pytest.mark.parametrize(("call", "shown"), [("482*17", "<<482*17=8194>> ok"), ("1/0", "<<1/0>> ok")])
+def test_the_calculators_result_is_forced_into_the_reply(model, call, shown):
+    script = [BYTES.python_start, *call.encode(), BYTES.python_end, *b"ok", BYTES.assistant_end, *b"never"]
+    tokens = list(scripted(model, script).stream([Request([BYTES.bos], 50)]))
+    assert "".join(readable(BYTES, [token.id for token in tokens])) == shown
+    forced = BYTES.decode([token.id for token in tokens if token.forced])
+    assert forced == ("<|output_start|>8194<|output_end|>" if "=" in shown else "")
+
+
+def test_a_reply_streams_whole_characters_and_bos_ends_it(model):
+    engine = scripted(model, [*"你好🙂".encode(), BYTES.bos, *b"never"])
+    assert list(Dialogue(engine, 50, 0, None, 0).ask("hi")) == ["你", "好", "🙂"]
+
+
+def test_a_long_chat_forgets_its_oldest_turns(model, capsys):
+    engine, prompts = scripted(model, [*b"fine", BYTES.assistant_end] * 61), []
+    stream = engine.stream
+    engine.stream = lambda requests: prompts.append(requests[0].prompt) or stream(requests)
+    dialogue = Dialogue(engine, 10, 0, None, 0)
+    for number in range(60):  # over ten times the context
+        assert "".join(dialogue.ask(f"q{number}")) == "fine"
+    turn = r"<\|user_start\|>q(\d+)<\|user_end\|><\|assistant_start\|>"
+    assert re.fullmatch(rf"<\|bos\|>({turn}fine<\|assistant_end\|>)+{turn}", BYTES.decode(prompts[-1]))
+    assert re.findall(turn, BYTES.decode(prompts[-1])) == ["56", "57", "58", "59"]
+    assert max(map(len, prompts)) <= 64 - 10 and "oldest turns" in capsys.readouterr().err
+    assert "".join(dialogue.ask("x" * 700)) == "fine"  # one message longer than the context is still read
+
+
+def test_a_models_text_cannot_command_the_terminal(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stdout", terminal)
+    print_stream(["a\x1b[2J", "\tb\n"])
+    assert terminal.getvalue() == "a[2J\tb\n\n"

@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from nanochat.commands.flags import DeviceFlags
+from nanochat.commands.machine import open_machine
+from nanochat.runtime import hardware
+from nanochat.runtime.errors import RunError, UserError
+
+CUDA = torch.device("cuda")
+
+
+def test_a_gpu_that_torch_cannot_use_is_never_passed_over(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(hardware, "nvidia_gpu_is_present", lambda: True)
+    with pytest.raises(UserError, match="too new for the driver"):
+        hardware.choose_device(None)
+    assert hardware.choose_device("cpu").type == "cpu"
+
+
+def test_apples_gpu_serves_one_process_in_fp32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(hardware, "nvidia_gpu_is_present", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    device = hardware.choose_device(None)
+    assert (device.type, hardware.choose_dtype(device, None)) == ("mps", torch.float32)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert hardware.choose_device(None).type == "cpu"
+
+
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_gpu_gets_bf16_if_it_has_it(monkeypatch, has_bf16, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    assert hardware.choose_dtype(CUDA, None) == dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"), [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12), ("Tesla T4", None)]
+)
+def test_peaks(monkeypatch, name, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert hardware.peak_flops(CUDA) == peak
+
+
+def test_running_out_of_memory_gets_a_remedy():
+    with pytest.raises(RunError, match=r"Out of memory.*Set this"), open_machine(DeviceFlags(), 1, "Set this."):
+        torch.empty(2**60, dtype=torch.uint8)

@@ -1,0 +1,135 @@
+"""The shell scripts themselves."""
+
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from nanochat.checkpoint import ModelFolder
+from nanochat.inference.dialogue import Dialogue
+from nanochat.inference.engine import Engine
+from nanochat.tasks.task import split_of
+from tests.fake_hub import FakeHub
+from tests.helpers import ROOT, metrics, shared
+from tests.models import CPU, FAST
+from tests.toy import snapshot, started, wait_for_step
+
+SPEEDRUN = ["bash", str(ROOT / "runs/speedrun.sh")]
+
+
+def run(arguments, env, **options):
+    options = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL, "timeout": 1800, **options}
+    return subprocess.run(arguments, env=os.environ | env, **options)
+
+
+def tool(folder, name, body):
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+    (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def test_without_a_gpu_the_speedrun_points_to_the_quickstart(tmp_path):
+    tool(tmp_path / "bin", "rocminfo", "exit 1")
+    result = run(SPEEDRUN, tool(tmp_path / "bin", "nvidia-smi", "exit 1"), cwd=tmp_path)
+    assert result.returncode == 2 and "runs/quickstart.sh" in result.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("driver", "wanted"),
+    [("580.65.06", r"torch===2\.\d+\.\d+$"), ("550.54.15", "--torch-backend=cu126 torch=="), ("", r"torch==.*\+cpu$")],
+)
+def test_setup_picks_the_torch_build_for_the_driver_and_does_it_once(tmp_path, driver, wanted):
+    shutil.copytree(ROOT / "runs", tmp_path / "runs")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    tool(tmp_path / "bin", "nvidia-smi", f"echo {driver}")
+    tool(tmp_path / "bin", "uname", "echo Linux")
+    fake_uv = 'echo "$UV_FIND_LINKS $*" >>log; mkdir -p .venv/bin; cp bin/uname .venv/bin/python'
+    env = tool(tmp_path / "bin", "uv", fake_uv) | {"PIP_FIND_LINKS": "one two", "UV_FIND_LINKS": ""}
+
+    def calls(*flags):
+        (tmp_path / "log").write_text("")
+        assert run(["bash", tmp_path / "runs/setup.sh", *flags], env).returncode == 0
+        return (tmp_path / "log").read_text()
+
+    assert re.search(f"^one,two pip install .*{wanted}", calls(), re.MULTILINE)
+    assert calls() == "" and "--editable .[hf,test]" in calls("--all") and calls() == calls("--all") == ""
+
+
+def first_rows(file, count, folder):
+    pq.write_table(pq.read_table(file).slice(0, count), folder / "rows.parquet")
+    return (folder / "rows.parquet").read_bytes()
+
+
+def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
+    """On two CPU ranks, with ClimbMix and the recipe's conversations coming from a local Hub."""
+    tasks, out = shared("data/tasks"), tmp_path / "my run"
+    with FakeHub(tmp_path / "hf") as hub:
+        shards = sorted(shared("data/text").glob("*.parquet"))[:4]
+        hub.add("karpathy/climbmix-400b-shuffle", {shard.name: first_rows(shard, 80, tmp_path) for shard in shards})
+        for repo, name, stand_in in [
+            ("HuggingFaceTB/smol-smoltalk", "data/train", "chat_mix/data/train"),
+            ("cais/mmlu", "all/auxiliary_train", "cais/mmlu/all/validation"),
+            ("openai/gsm8k", "main/train", "openai/gsm8k/main/train"),
+        ]:
+            ending = "-00000-of-00001.parquet"
+            hub.add(repo, {name + ending: first_rows(tasks / (stand_in + ending), 100, tmp_path)})
+        hub.fail("shard_00001.parquet", "damaged", times=1)
+        env = hub.env | {
+            "NANOCHAT_DIR": str(out),
+            "DEVICE_TYPE": "cpu",
+            "RANKS": "2",
+            "SHARDS": "2",
+            "VOCAB_SIZE": "600",
+            "SEQ_LEN": "128",
+            "BUNDLE": str(shared("data/eval_bundle")),
+            "PRETRAIN_FLAGS": "--depth 1 --total-batch-size 256 --num-iterations 30 --eval-tokens 512 "
+            "--core-metric-max-per-task 1 --no-compile",
+            "EVAL_FLAGS": "--max-per-task 1",
+            "SFT_FLAGS": "--num-iterations 3 --no-compile",
+        }
+        with started(SPEEDRUN, tmp_path / "log", env) as process:
+            wait_for_step(out / "base", 1, process)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(120) != 0
+    log = (tmp_path / "log").read_text()
+    assert "2 x cpu in float32 with fp8" in log and "stopped: SIGTERM" in log and not (out / "sft").exists()
+
+    result = run(SPEEDRUN, env)  # the Hub is gone: all was fetched before training began
+    assert result.returncode == 0 and "Resuming from step" in result.stderr, result.stderr
+    assert [step for step, _ in metrics(out / "base")] == list(range(1, 31))
+    assert len(json.loads((out / "base/core.json").read_text())["tasks"]) == 22
+    assert all(f"{name} x " in result.stderr for name in ("smoltalk", "mmlu", "gsm8k", "identity"))
+    assert run(["bash", "-c", result.stdout.splitlines()[-1] + " --prompt Hi --max-tokens 2"], env).returncode == 0
+
+    def stored():
+        return {path: stamp for path, stamp in snapshot(out).items() if not path.name.endswith(".lock")}
+
+    before = stored()
+    assert run(SPEEDRUN, env).returncode == 0 and stored() == before
+
+
+@pytest.mark.slow
+def test_the_quickstarts_model_uses_its_calculator(tmp_path):
+    env = {"NANOCHAT_DIR": str(tmp_path), "CXX": "/no/such/compiler", "HF_HUB_OFFLINE": "1"}
+    result = run(["bash", ROOT / "runs/quickstart.sh"], env)
+    assert result.returncode == 0 and "<<482*17=8194>>" in result.stdout, result.stdout + result.stderr
+    folder = ModelFolder.open(tmp_path / "sft/model")
+    engine, chance, verdicts = (Engine(folder.load(CPU, torch.float32), folder.tokenizer, FAST), random.Random(0), [])
+    while len(verdicts) < 200:
+        a, b = (chance.randrange(1, 10 ** chance.choice([1, 2, 3, 3])) for _ in range(2))
+        sign, word, truth = chance.choice(
+            [("+", "plus", a + b), ("-", "minus", a - b), ("*", "times", a * b), ("/", "divided by", a / b)]
+        )
+        if split_of(f"{a}{sign}{b}") == "test":  # never trained on, in any wording
+            reply = "".join(Dialogue(engine, 64, 0.6, 50, len(verdicts)).ask(f"What is {a} {word} {b}?"))
+            match = re.fullmatch(r"<<.+=.+>>.* (-?\d+\.?\d*)", reply)
+            verdicts.append(bool(match) and float(match[1]) == pytest.approx(truth, rel=1e-6))
+    assert sum(verdicts) >= 180

@@ -1,0 +1,66 @@
+"""Flags and tools for runs that take a second."""
+
+import os
+import subprocess
+import time
+from contextlib import contextmanager
+
+import psutil
+from safetensors.torch import load_file
+
+from tests.helpers import metrics
+
+QUIET = ["--no-compile", "--core-metric-every", -1, "--sample-every", -1, "--eval-tokens", 1024]
+SHAPE = ["--depth", 2, "--aspect-ratio", 16, "--head-dim", 16]
+BATCH = ["--total-batch-size", 8 * 64]
+
+
+def fresh(workspace, name, steps, *flags):
+    return ["pretrain", "--dir", workspace, "--name", name, "--num-iterations", steps, *SHAPE, *BATCH, *QUIET, *flags]
+
+
+def onward(workspace, name, steps, *flags):
+    """From trained weights: at the initial ones, AdamW blows rounding noise up into whole steps."""
+    start = ["--init", workspace / "base" / "model"]
+    return ["pretrain", "--dir", workspace, "--name", name, "--num-iterations", steps, *start, *BATCH, *QUIET, *flags]
+
+
+def weights_bytes(run):
+    return (run / "model" / "model.safetensors").read_bytes()
+
+
+def distance(run, other, start):
+    """Between two runs' models, as a share of how far the second moved from `start`."""
+    a, b, origin = (load_file(folder / "model" / "model.safetensors") for folder in (run, other, start))
+    return max(float((a[k] - b[k]).norm() / (b[k] - origin[k]).norm()) for k in a if a[k].ndim == 2)
+
+
+def loss_gap(run, other):
+    a, b = metrics(run), metrics(other)
+    assert [step for step, _ in a] == [step for step, _ in b]
+    return max(abs(x - y) for (_, x), (_, y) in zip(a, b, strict=True))
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def started(arguments, log, env=None):
+    """A process that is killed, with its family, however the test ends."""
+    with log.open("w") as output:
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=os.environ | (env or {}))
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                member.kill()
+            process.wait()
+
+
+def wait_for_step(run, step, process):
+    file, deadline = run / "metrics.jsonl", time.monotonic() + 300
+    while not (file.exists() and file.read_text().count('"loss"') >= step):
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)

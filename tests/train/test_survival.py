@@ -1,0 +1,283 @@
+"""One process, and all that can happen to it."""
+
+import errno
+import gc
+import json
+import shutil
+import signal
+import socket
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dev.chaos import run_chaos
+from nanochat.checkpoint import ModelFolder
+from nanochat.commands import pretrain
+from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.errors import RunError, Stopped, UserError
+from nanochat.train import state
+from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.run import Course
+from tests.helpers import command, in_process, metrics, nanochat
+from tests.models import CPU, alone
+from tests.toy import fresh, snapshot, started, wait_for_step, weights_bytes
+
+
+def before_step(monkeypatch, step, action):
+    """Do something once, as the update after `step` others begins."""
+    original, pending = Course.batch_at, [action]
+
+    def batch_at(self, now):
+        if now == step and pending:
+            pending.pop()()
+        return original(self, now)
+
+    monkeypatch.setattr(Course, "batch_at", batch_at)
+
+
+def saves(run):
+    return sorted(path.name for path in (run / "state").iterdir())
+
+
+def crash():
+    raise KeyError("a crash")
+
+
+@pytest.mark.parametrize("flags", [[], ["--device-batch-size", 2, "--dtype", "bfloat16"]])
+def test_twenty_and_twenty_steps_are_forty(workspace, monkeypatch, flags):
+    flags = ["--eval-every", 10, *flags]
+    in_process(*fresh(workspace, "whole", 40, *flags))
+    before_step(monkeypatch, 19, lambda: signal.raise_signal(signal.SIGTERM))
+    stop = 19 if "bfloat16" in flags else 20  # with accumulation it stops inside the step, and drops it
+    with pytest.raises(Stopped, match=f"SIGTERM at step {stop} of 40"):
+        in_process(*fresh(workspace, "halves", 40, *flags))
+    assert saves(workspace / "halves") == [f"step_0000{stop}"] and not (workspace / "halves" / "model").exists()
+    in_process(*fresh(workspace, "halves", 40, *flags))
+    assert weights_bytes(workspace / "halves") == weights_bytes(workspace / "whole")
+    for key, count in (("loss", 40), ("val_bpb", 4)):
+        assert metrics(workspace / "halves", key) == metrics(workspace / "whole", key)
+        assert len(metrics(workspace / "whole", key)) == count
+
+
+def test_a_finished_run_is_untouched_and_other_settings_are_refused(workspace):
+    in_process(*fresh(workspace, "run", 3))
+    before = snapshot(workspace / "run")
+    in_process(*fresh(workspace, "run", 3, "--device-batch-size", 1, "--eval-every", 1))
+    with pytest.raises(UserError, match=r"--matrix-lr was .*, now 0\.5; --num-iterations was 3, now 4.*--overwrite"):
+        in_process(*fresh(workspace, "run", 4, "--matrix-lr", 0.5))
+    with pytest.raises(UserError, match="--total-batch-size"):  # bad input costs nothing, even with --overwrite
+        in_process(*fresh(workspace, "run", 4, "--total-batch-size", 100, "--overwrite"))
+    assert snapshot(workspace / "run") == before
+    in_process(*fresh(workspace, "run", 2, "--overwrite"))
+    assert len(metrics(workspace / "run")) == 2 and saves(workspace / "run") == ["step_000002"]
+
+
+def test_overwrite_deletes_only_what_is_ours_and_never_its_own_input(workspace):
+    (workspace / "notes").mkdir()
+    (workspace / "notes" / "mine.txt").write_text("precious")
+    with pytest.raises(UserError, match="did not put there"):
+        in_process(*fresh(workspace, "notes", 1, "--overwrite"))
+    for name in ("rows", "../elsewhere", ""):
+        with pytest.raises(UserError, match="--name"):
+            in_process(*fresh(workspace, name, 1, "--overwrite"))
+    with pytest.raises(UserError, match="where this run writes"):
+        in_process(
+            "pretrain", "--dir", workspace, "--init", workspace / "base/model", "--overwrite", "--core-metric-every=-1"
+        )
+    assert (workspace / "notes" / "mine.txt").exists() and weights_bytes(workspace / "base")
+
+
+def test_a_second_process_is_refused_and_ctrl_c_saves(workspace, tmp_path):
+    flags = fresh(workspace, "run", 10**6)
+    with started(command(*flags), tmp_path / "log") as process:
+        wait_for_step(workspace / "run", 2, process)
+        with pytest.raises(UserError, match="Another process"):
+            in_process(*flags, "--overwrite")
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 3
+    last = metrics(workspace / "run")[-1][0]
+    assert saves(workspace / "run") == [f"step_{last:06}"]
+    assert f"stopped: SIGINT at step {last} " in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("budget", [["--max-minutes", 1e-6], ["--max-cost", 1e-6, "--price", 3]])
+def test_a_budget_stops_the_run_and_each_attempt_gets_further(workspace, budget):
+    for step in (1, 2):
+        with pytest.raises(Stopped, match=f"{budget[0]} reached at step {step}"):
+            in_process(*fresh(workspace, "run", 3, *budget))
+    in_process(*fresh(workspace, "run", 3, *budget))
+    in_process(*fresh(workspace, "whole", 3, "--max-minutes", 1e4, "--max-cost", 1e4, "--price", 3))
+    assert weights_bytes(workspace / "run") == weights_bytes(workspace / "whole")
+
+
+def test_a_cost_counts_every_gpu():
+    config = pretrain.Config(max_cost=24, price=3)
+    assert config.limits(1).deadline - config.limits(8).deadline == pytest.approx(7 * 3600, abs=5)
+
+
+def test_saves_come_by_the_clock(workspace, monkeypatch):
+    before_step(monkeypatch, 4, crash)
+    with pytest.raises(KeyError):
+        in_process(*fresh(workspace, "run", 9, "--save-minutes", 1e-9))
+    assert saves(workspace / "run") == ["step_000004"]
+
+
+def test_training_goes_on_while_a_save_is_written_and_the_old_one_stands_until_then(workspace, monkeypatch):
+    gate, real, seen = threading.Event(), state.save_tensors, []
+
+    def slow(tensors, path):
+        assert "step_000004" not in str(path) or gate.wait(60)
+        real(tensors, path)
+
+    def look():
+        seen.extend(name for name in saves(workspace / "run") if not name.startswith("."))
+        gate.set()
+
+    monkeypatch.setattr(state, "save_tensors", slow)
+    before_step(monkeypatch, 5, look)
+    in_process(*fresh(workspace, "run", 6, "--save-every", 2))
+    assert seen == ["step_000002"] and saves(workspace / "run") == ["step_000006"]
+
+
+def test_a_full_disk_costs_that_save_alone(workspace, monkeypatch, capsys):
+    in_process(*fresh(workspace, "whole", 9))
+    real = state.save_tensors
+
+    def fills_up(tensors, path):
+        if "step_000002" not in str(path):
+            path.write_bytes(b"half a file")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(tensors, path)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"Step 7 was not saved.*No space"):
+        patch.setattr(state, "save_tensors", fills_up)
+        before_step(patch, 6, lambda: signal.raise_signal(signal.SIGTERM))
+        in_process(*fresh(workspace, "run", 9, "--save-every", 2))
+    assert "step 4 was not saved" in capsys.readouterr().err and saves(workspace / "run") == ["step_000002"]
+    in_process(*fresh(workspace, "run", 9))
+    assert weights_bytes(workspace / "run") == weights_bytes(workspace / "whole")
+    assert metrics(workspace / "run") == metrics(workspace / "whole")
+
+
+def test_too_little_disk_is_found_before_training(workspace, monkeypatch):
+    used = sum(file.stat().st_size for file in (workspace / "base").rglob("*.safetensors"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=used))  # no room for a second save
+    with pytest.raises(UserError, match="of disk"):
+        in_process(*fresh(workspace, "run", 3))
+    assert not (workspace / "run" / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("bad_update", [4, 6])
+def test_a_bad_update_never_reaches_a_save(workspace, monkeypatch, bad_update):
+    """After update 6 a save is due, and every loss so far is finite."""
+    real = ShardedOptimizer.step
+
+    def step(self, settings):
+        real(self, settings)
+        if self.updates == bad_update:
+            self.buckets[0].master[0] = torch.nan
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=f"loss is nan at step {bad_update + 1}"):
+        patch.setattr(ShardedOptimizer, "step", step)
+        in_process(*fresh(workspace, "run", 12, "--save-every", 3))
+    assert state.latest_save(workspace / "run" / "state").name == "step_000003"
+    in_process(*fresh(workspace, "run", 12))
+    assert [step for step, _ in metrics(workspace / "run")] == list(range(1, 13))
+
+
+def test_a_failing_evaluation_costs_only_its_figure(workspace, monkeypatch, capsys):
+    model_was_there = []
+
+    def fails(*arguments):
+        model_was_there.append((workspace / "run" / "model" / "model.safetensors").exists())
+        crash()
+
+    monkeypatch.setattr(pretrain, "bits_per_byte", fails)
+    in_process(*fresh(workspace, "run", 4, "--eval-every", 2))
+    assert model_was_there == [False, True] and "no val_bpb at step 4" in capsys.readouterr().err
+
+
+def test_a_signal_during_an_evaluation_stops_it_and_it_is_made_up(workspace, monkeypatch):
+    real = pretrain.bits_per_byte
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match="at step 2"):
+        patch.setattr(pretrain, "bits_per_byte", lambda *a: signal.raise_signal(signal.SIGTERM) or real(*a))
+        in_process(*fresh(workspace, "run", 4, "--eval-every", 2))
+    assert not metrics(workspace / "run", "val_bpb")
+    with (workspace / "run" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "loss": 1}\n{"step": 4, "lo')  # as a kill would leave it
+    in_process(*fresh(workspace, "run", 4, "--eval-every", 2))
+    assert [step for step, _ in metrics(workspace / "run", "val_bpb")] == [2, 4]
+    assert [step for step, _ in metrics(workspace / "run")] == [1, 2, 3, 4]
+
+
+def test_a_damaged_save_is_named(workspace):
+    (workspace / "base" / "done.json").unlink()
+    file = next((workspace / "base" / "state").glob("*/rank_000.safetensors"))
+    file.write_bytes(file.read_bytes()[:-10])
+    folder = ModelFolder.open(workspace / "base" / "model")
+    optimizer = ShardedOptimizer(parameter_groups(folder.load(CPU, torch.float32), Rates()), alone(), torch.float32)
+    with pytest.raises(UserError, match=r"rank_000\.safetensors is missing or damaged"):
+        state.load_state(file.parent, optimizer)
+
+
+def test_resuming_and_evaluating_leave_no_second_copy_of_the_weights(workspace, monkeypatch):
+    held = []
+
+    def count():
+        gc.unfreeze()
+        gc.collect()
+        tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+        storages = [tensor.untyped_storage() for tensor in tensors if tensor.device == CPU]
+        held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
+
+    flags = ["--aspect-ratio", 64, "--fp8", "--total-batch-size", 64, "--eval-tokens", 64]
+    before_step(monkeypatch, 2, count)
+    in_process(*fresh(workspace, "straight", 3, *flags))
+    with pytest.raises(Stopped):
+        in_process(*fresh(workspace, "resumed", 3, *flags, "--max-minutes", 1e-6))
+    before_step(monkeypatch, 2, count)
+    in_process(*fresh(workspace, "resumed", 3, *flags, "--eval-every", 1))
+    assert abs(held[1] - held[0]) < len(weights_bytes(workspace / "resumed")) / 10 < held[0]
+
+
+def test_wandb_gets_the_metrics(workspace):
+    in_process(*fresh(workspace, "quiet", 1, "--run", "dummy"))
+    assert not (workspace / "quiet" / "wandb").exists()
+    nanochat(*fresh(workspace, "run", 3, "--run", "my run"), env={"WANDB_MODE": "offline"})
+    (log,) = (workspace / "run" / "wandb").glob("offline-run-*/*.wandb")
+    assert b"my run" in log.read_bytes()
+    for _, value in metrics(workspace / "run") + metrics(workspace / "run", "val_bpb"):
+        assert json.dumps(value).encode() in log.read_bytes()
+
+
+def test_a_wandb_outage_costs_nothing(workspace, monkeypatch, capsys):
+    in_process(*fresh(workspace, "whole", 3))
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts, and never answers
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setattr("nanochat.runtime.wandb_mirror.FAREWELL_SECONDS", 5)
+        in_process(*fresh(workspace, "run", 3, "--run", "name"))
+    assert "wandb failed or did not answer" in capsys.readouterr().err
+    assert weights_bytes(workspace / "run") == weights_bytes(workspace / "whole")
+
+
+def test_it_trains_without_posix_calls_and_without_the_data_libraries(workspace, tmp_path):
+    absent = ["fcntl", "resource", "pyarrow", "huggingface_hub", "rustbpe", "wandb", "transformers", "kernels", "yaml"]
+    script = tmp_path / "bare.py"
+    script.write_text(
+        f"import signal, sys\nimport torch\nsys.modules.update(dict.fromkeys({absent}))\n"
+        "del signal.SIGALRM, signal.SIGHUP\nfrom nanochat.cli import main\nmain()\n"
+    )
+    with started([sys.executable, script, *map(str, fresh(workspace, "run", 2))], tmp_path / "log") as process:
+        assert process.wait(300) == 0, (tmp_path / "log").read_text()
+    assert all(memory > 50e6 for _, memory in metrics(workspace / "run", "peak_memory"))
+
+
+@pytest.mark.slow
+def test_chaos(tmp_path):
+    tallies = run_chaos(tmp_path, kills=10, seed=0)  # raises if any result differs
+    assert all(tally.kills and tally.completions for tally in tallies.values())
