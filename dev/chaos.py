@@ -104,7 +104,7 @@ class Tally:
 def run_chaos(place: Path, kills: int, seed: int) -> dict[str, Tally]:
     chance, shares = random.Random(seed), sum(share for _, _, share in STAGES.values())
     write_text(place / "text")
-    tallies = {}
+    tallies: dict[str, Tally] = {}
     for stage, (_, _, share) in STAGES.items():
         folder, tally = place / "out" / stage, tallies.setdefault(stage, Tally())
         seconds, wanted = attempt(place, stage, None), contents(folder)

@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves
 
 from nanochat.commands.pretrain_flags import Plan
 from nanochat.commands.verbs import parse_flags
-from nanochat.data.rows import Batch
+from nanochat.data.batches import Batch
 from nanochat.model.attention import torch_flash_attention
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels, make_compiler, uncompiled

@@ -26,7 +26,8 @@ export PATH="$root/.venv/bin:$PATH"
 trap 'trap "" TERM INT HUP; kill $(jobs -p) 2>/dev/null || true; wait' EXIT
 trap 'exit 3' TERM INT HUP
 stage() { "$@" & wait $!; }
-on_all_ranks() { stage torchrun --standalone --nproc-per-node "$RANKS" -m nanochat -- "$@" "${device[@]}"; }
+# In a session of its own, or torchrun would stop at a dropped SSH connection even under nohup.
+on_all_ranks() { stage $(command -v setsid) torchrun --standalone --nproc-per-node "$RANKS" -m nanochat -- "$@" "${device[@]}"; }
 
 # Everything is downloaded before the GPUs start, while the tokenizer and the packer work on what has come.
 nanochat data --source "$SOURCE" ${SHARDS:+--shards "$SHARDS"} & text=$!

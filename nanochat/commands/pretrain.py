@@ -40,6 +40,7 @@ def main(config: Config) -> None:
         settings = plan.settings() | {
             "--aspect-ratio": config.aspect_ratio or 64,
             "--seed": config.seed,
+            "--dtype": str(dtype).removeprefix("torch."),
             "--fp8": config.fp8,
             "--init": start and start.fingerprint,
             "rows": packed.fingerprint,
@@ -50,7 +51,7 @@ def main(config: Config) -> None:
             if stage is None:
                 return
             world.on_main(lambda: require_room_to_save(config.folder, plan.model, dtype))
-            with world.patience(), world.device:
+            with world.device:
                 model = start.load(world.device, torch.float32) if start else GPT(plan.model).initialize(config.seed)
             say(
                 f"Depth {plan.model.depth}, width {plan.model.width}: "
@@ -63,8 +64,7 @@ def main(config: Config) -> None:
             ceiling = RECIPES[config.recipe].device_batch_size if config.recipe else None
             run = assemble_run(config, world, dtype, model, tokenizer, groups, course, ceiling)
             figures = run.complete(evaluations(config, run, packed.val, bundle))
-            result = {key: figures[key] for key in ("training_seconds", "val_bpb", "core") if key in figures}
-            world.on_main(lambda: finish(stage, result))
+            world.on_main(lambda: finish(stage, figures))
 
 
 def open_rows(config: Config, start: ModelFolder | None, world: World) -> tuple[Tokenizer, PackedCorpus]:
@@ -166,7 +166,8 @@ def evaluations(config: Config, run: Run, validation: Rows, bundle: Bundle | Non
     ]
 
 
-def finish(stage: Stage, result: dict[str, float]) -> None:
-    stage.finish(**result)
-    figures = "".join(f", {key} {result[key]:.4f}" for key in ("val_bpb", "core") if key in result)
-    print(f"{stage.folder / 'model'}: trained for {duration(result['training_seconds'])}{figures}")
+def finish(stage: Stage, figures: dict[str, Any]) -> None:
+    scores, seconds = {key: figures[key] for key in ("val_bpb", "core") if key in figures}, figures["training_seconds"]
+    stage.finish(training_seconds=seconds, **scores)
+    told = "".join(f", {key} {score:.4f}" for key, score in scores.items())
+    print(f"{stage.folder / 'model'}: trained for {duration(seconds)}{told}")

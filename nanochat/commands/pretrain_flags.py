@@ -89,7 +89,7 @@ class Config(TrainingFlags):
 
     def model_config(self, vocab_size: int, context: int) -> ModelConfig:
         given = {name: getattr(self, name) for name in SHAPE_FLAGS if getattr(self, name) is not None}
-        return ModelConfig.from_depth(**{"depth": 20} | given, vocab_size=vocab_size, context=context)
+        return ModelConfig.from_depth(given.pop("depth", 20), **given, vocab_size=vocab_size, context=context)
 
 
 @dataclass(frozen=True)

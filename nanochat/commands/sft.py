@@ -67,6 +67,7 @@ def main(config: Config) -> None:
             "--total-batch-size": batch,
             "--max-seq-len": context,
             "--seed": config.seed,
+            "--dtype": str(dtype).removeprefix("torch."),
             "--fp8": config.fp8,
         }
         inputs = [config.model, config.state, config.task_data, *(source.file for source in sources)]
@@ -125,7 +126,7 @@ def pack_conversations(
                 f"{counts['cut']:,} cut to {context} tokens, {counts['skipped']:,} skipped with no reply by then."
             )
         world.on_main(lambda: pack_mixture(sources, spills, path, context, tokenizer.vocab_size, seed))
-        world.on_main(lambda: [file.unlink() for file in list(scratch.glob("*.spill"))])
+        world.on_main(lambda: list(map(remove, list(scratch.glob("*.spill")))))
     return Rows([path], context, tokenizer.vocab_size)
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import psutil
 import torch
 import tyro
 
@@ -31,7 +30,7 @@ from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.fit import fit_device_batch
 from nanochat.train.groups import Rates
 from nanochat.train.run import Course, Limits, Run
-from nanochat.train.state import VISIBLE_WITHIN, latest_save
+from nanochat.train.state import VISIBLE_WITHIN, latest_save, sweep
 
 OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle")
 
@@ -94,15 +93,14 @@ class TrainingFlags(StageFlags, DeviceFlags):
         given = {field.name: getattr(self, field.name, None) for field in fields(Rates)}
         return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
-    def limits(self, ranks: int) -> Limits:
+    def limits(self, world: World) -> Limits:
         allowances = [(math.inf, "")]
         if self.max_minutes:
             allowances.append((self.max_minutes * 60, "--max-minutes"))
         if self.max_cost and self.price:
-            allowances.append((self.max_cost / (self.price * ranks) * 3600, "--max-cost"))
+            allowances.append((self.max_cost / (self.price * world.size) * 3600, "--max-cost"))
         seconds, name = min(allowances)
-        started = time.monotonic() - (time.time() - psutil.Process().create_time())  # start-up is paid for too
-        return Limits(self.save_every, self.save_minutes * 60, started + seconds, name)
+        return Limits(self.save_every, self.save_minutes * 60, world.started + seconds, name)
 
 
 def training_machine(flags: TrainingFlags) -> AbstractContextManager[tuple[World, torch.dtype]]:
@@ -123,6 +121,7 @@ def claim_run(
             inside = path.resolve().is_relative_to(flags.folder.resolve())
             require(not inside, f"{path} lies in {flags.folder}, where this run writes. Choose another --name.")
         held.enter_context(stage.claim(settings, flags.overwrite, **notes))
+        sweep(flags.folder / "state")
         return stage.finished, (flags.folder / CONFIG).read_text()
 
     def look(expected: str) -> None:
@@ -161,8 +160,7 @@ def assemble_run(
     course: Course,
     device_batch_ceiling: int | None = None,
 ) -> Run:
-    with world.patience():
-        optimizer = ShardedOptimizer(groups, world, dtype)
+    optimizer = ShardedOptimizer(groups, world, dtype)
     kernels = choose_kernels(world, dtype, model.config.head_dim, fp8=flags.fp8, compile=not flags.no_compile)
     step_shape = course.rows_per_step, course.rows.context
     device_batch_size, kernels = fit_device_batch(
@@ -178,5 +176,5 @@ def assemble_run(
     if epochs > 1:
         say(f"That is {epochs:,.2f} epochs over {len(course.rows):,} rows: text repeats, and may be memorised.")
     wandb_name = None if flags.run == "dummy" else flags.run  # upstream's word for no logging
-    limits = flags.limits(world.size)
+    limits = flags.limits(world)
     return Run(flags.folder, world, model, tokenizer, optimizer, kernels, device_batch_size, course, limits, wandb_name)

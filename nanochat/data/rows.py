@@ -6,13 +6,14 @@ data on any number of GPUs, with no loader state to save.
 """
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
+from nanochat.data.batches import Batch
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import atomic, fingerprint
 from nanochat.runtime.stage import Stage
@@ -35,30 +36,6 @@ def write_rows(path: Path, rows: Iterable[Row], context: int, vocab_size: int) -
             bits = np.packbits(mask)
             record["tokens"][0, : len(tokens)], record["mask"][0, : len(bits)] = tokens, bits
             file.write(record.tobytes())
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: np.ndarray  # (B, T)
-    targets: np.ndarray  # (B, T)
-    mask: np.ndarray  # (B, T), true where the loss covers the target
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.inputs[rows], self.targets[rows], self.mask[rows])
-
-    def padded(self, size: int) -> "Batch":
-        """With rows added that count for nothing: compiled code wants one shape."""
-        extra = (0, size - len(self)), (0, 0)
-        return Batch(np.pad(self.inputs, extra), np.pad(self.targets, extra), np.pad(self.mask, extra))
-
-    def micro_batches(self, rank: int, ranks: int, device_batch_size: int) -> Iterator["Batch"]:
-        """This rank's rows. Every rank gets as many micro-batches as every other, even if they are empty."""
-        mine, most = self[rank::ranks], -(-len(self) // ranks)
-        for start in range(0, most, device_batch_size):
-            yield mine[start : start + device_batch_size].padded(device_batch_size)
 
 
 @lru_cache(maxsize=4)

@@ -42,7 +42,7 @@ class Dialogue:
             del self.turns[0]
             forgotten += 1
         if forgotten:
-            say(f"(The chat outgrew the model's {context} tokens: forgetting its {forgotten} oldest turns.)")
+            say(f"(The chat outgrew the model's {context} tokens. Its oldest turns are forgotten: {forgotten}.)")
 
         prompt = [tokenizer.bos, *(token for earlier in self.turns for token in earlier), *turn]
         request = Request(prompt, self.max_tokens, self.temperature, self.top_k, self.seed)

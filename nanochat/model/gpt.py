@@ -19,7 +19,7 @@ from nanochat.model.cache import KVCache
 from nanochat.model.config import SMEAR_CHANNELS, VALUE_GATE_CHANNELS, ModelConfig, round_up
 from nanochat.model.fp8 import TILE, Fp8Weight, linear, quantize_weight, suits_fp8
 from nanochat.model.kernels import PLAIN, Kernels
-from nanochat.model.loss import capped_logits, chunked_loss, plain_loss
+from nanochat.model.loss import capped_logits, chunked_loss, fused_loss, plain_loss
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, T, 1, D/2)
 
@@ -155,9 +155,9 @@ class GPT(nn.Module):
         """The cross-entropy of (B, T) targets, summed. The caller knows how many count on all ranks."""
         hidden, targets = self.hidden(tokens, kernels).flatten(0, 1), targets.flatten()
         cast = self.head.cast if kernels.fp8 else None
-        loss = partial(kernels.compile(plain_loss), vocab_size=self.config.vocab_size, cast=cast)
         if kernels.chunk_logits is None:
-            return loss(hidden, self.head.weight, targets)
+            return plain_loss(hidden, self.head.weight, targets, self.config.vocab_size, cast)
+        loss = partial(kernels.compile(fused_loss), vocab_size=self.config.vocab_size, cast=cast)
         chunks = math.ceil(len(hidden) * self.config.padded_vocab_size / kernels.chunk_logits)
         chunks = 2 ** math.ceil(math.log2(chunks))  # these tend to come out equal, so one shape is compiled
         return chunked_loss(hidden, self.head.weight, targets, loss, round_up(math.ceil(len(hidden) / chunks), TILE))

@@ -2,7 +2,7 @@
 
 The logits are the largest tensor in training: 65,536 tokens by 49,152 words is 13 GB in fp32. But the loss
 is a plain sum over tokens, so a chunk's gradient can be taken as soon as its loss is known, and its logits
-thrown away. `plain_loss` is the twin, and also what runs on each chunk.
+thrown away. Read `plain_loss` first: it is the twin of `fused_loss`, which runs on each chunk.
 
 Shapes: M tokens, C channels, V vocabulary.
 """
@@ -32,6 +32,38 @@ def plain_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, c
     """(M, C) and (M,) -> the loss in nats, summed over tokens."""
     logits = capped_logits(hidden, head, vocab_size, cast)
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+
+
+def fused_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cast: Fp8Weight | None = None) -> Tensor:
+    return CappedCrossEntropy.apply(linear(hidden, head, cast)[:, :vocab_size], targets)
+
+
+class CappedCrossEntropy(torch.autograd.Function):
+    """The cap and the cross-entropy in one pass over the logits each way, by two shortcuts.
+
+    15·tanh(z/15) = 30·sigmoid(2z/15) − 15: a sigmoid is cheaper, and a softmax ignores the shift. And e^30 fits
+    fp32, so the usual search for the largest logit is not needed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, raw: Tensor, targets: Tensor) -> Tensor:
+        totals = (2 * LOGIT_CAP * squash(raw)).exp_().sum(dim=1)  # (M,), the softmax's denominators
+        wanted = 2 * LOGIT_CAP * squash(raw.gather(1, targets.clamp(min=0)[:, None])[:, 0])
+        ctx.save_for_backward(raw, targets, totals)
+        return ((totals.log() - wanted) * (targets != IGNORE)).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        raw, targets, totals = ctx.saved_tensors
+        squashed = squash(raw)
+        chances = (2 * LOGIT_CAP * squashed).exp_().div_(totals[:, None])
+        is_target = torch.arange(raw.size(1), device=raw.device) == targets[:, None]
+        slopes = (1 - squashed).mul_(squashed).mul_((4 * scale * (targets != IGNORE))[:, None])  # the cap's
+        return chances.sub_(is_target.float()).mul_(slopes).to(raw.dtype), None
+
+
+def squash(raw: Tensor) -> Tensor:
+    return (raw.float() * (2 / LOGIT_CAP)).sigmoid_()
 
 
 def chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int) -> Tensor:

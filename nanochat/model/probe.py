@@ -7,7 +7,10 @@ why each better one was not.
 
 import importlib
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +20,7 @@ from nanochat.model import attention
 from nanochat.model.attention import Attention
 from nanochat.model.fp8 import fp8_linear, quantize_weight
 from nanochat.model.kernels import Compiler, Kernels, make_compiler, uncompiled
-from nanochat.model.loss import IGNORE, chunked_loss, plain_loss
+from nanochat.model.loss import IGNORE, chunked_loss, fused_loss, plain_loss
 from nanochat.runtime.console import first_line, say
 from nanochat.runtime.world import World
 
@@ -28,14 +31,22 @@ CHUNK_LOGITS = {"cuda": 2**29, "mps": 2**25, "cpu": 2**22}
 FP8_TOLERANCE = 0.15  # e5m2 keeps two bits of mantissa
 
 
+def flash_attention_3_from_hub() -> Any:
+    """The cached copy first: asked plainly, `kernels` calls the Hub every time, and fails if that does."""
+    import kernels
+    from huggingface_hub import constants
+
+    repository, version = FLASH_ATTENTION_3
+    with suppress(Exception), patch.object(constants, "HF_HUB_OFFLINE", True):
+        return kernels.get_kernel(repository, version=version)
+    return kernels.get_kernel(repository, version=version)
+
+
 def load_flash_attention_3() -> Attention:
     try:
         module = importlib.import_module("flash_attn_interface")  # the user's own build comes first
     except ImportError:
-        import kernels
-
-        repository, version = FLASH_ATTENTION_3
-        module = kernels.get_kernel(repository, version=version)
+        module = flash_attention_3_from_hub()
     return attention.packaged_flash_attention(getattr(module, "flash_attn_interface", module).flash_attn_func)
 
 
@@ -93,7 +104,8 @@ def works(world: World, name: str, trial: Callable[[], object]) -> bool:
 
 
 def choose_attention(world: World, dtype: torch.dtype, head_dim: int, compile: Compiler) -> tuple[str, Attention]:
-    for name, load in attention_candidates(world.device, dtype).items():
+    for name, loader in attention_candidates(world.device, dtype).items():
+        load = cache(loader)
 
         def trial(load: Callable[[], Attention] = load) -> None:
             kernel = load()
@@ -130,14 +142,13 @@ def choose_kernels(
     def try_chunked_loss() -> None:
         targets = torch.arange(IGNORE, 39, device=device)
         plain = partial(plain_loss, targets=targets, vocab_size=50)
-        fast = partial(chunked_loss, targets=targets, chunk_loss=partial(plain_loss, vocab_size=50), chunk=16)
+        fast = partial(chunked_loss, targets=targets, chunk_loss=partial(fused_loss, vocab_size=50), chunk=16)
         compare(fast, plain, [(40, 8), (64, 8)], device, dtype)
 
-    with world.patience():
-        compiler = make_compiler() if compile and works(world, "torch.compile", try_compiler) else uncompiled
-        name, chosen = choose_attention(world, dtype, head_dim, compiler)
-        fp8 = fp8 and works(world, "fp8", try_fp8)
-        chunked = works(world, "the chunked loss", try_chunked_loss)
+    compiler = make_compiler() if compile and works(world, "torch.compile", try_compiler) else uncompiled
+    name, chosen = choose_attention(world, dtype, head_dim, compiler)
+    fp8 = fp8 and works(world, "fp8", try_fp8)
+    chunked = works(world, "the chunked loss", try_chunked_loss)
     chunk_logits = CHUNK_LOGITS[device.type] if chunked else None
     precision = str(dtype).removeprefix("torch.") + (" with fp8" if fp8 else "")
     compiled = "uncompiled" if compiler is uncompiled else "compiled"

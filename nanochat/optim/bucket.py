@@ -19,6 +19,7 @@ from nanochat.optim.rule import Group, Shape
 from nanochat.runtime.world import World
 
 BUCKET_WEIGHTS = 2**25  # large enough to fill a link, small enough that the first is sent early
+ALIGNMENT = 8  # weights: 16 bytes in bf16
 
 
 class Piece(NamedTuple):
@@ -36,10 +37,12 @@ class Bucket:
         self.rule, self.world = group.rule, world
         self.parameters = {name: group.parameters[name] for name in names}
         self.spans: dict[str, slice] = {}
-        units = 0
+        # Layers share compiled kernels, which assume that every layer's weights start on a 16-byte boundary.
+        aligned, units = ALIGNMENT // math.gcd(ALIGNMENT, math.prod(unit)), 0
         for name, parameter in self.parameters.items():
-            self.spans[name] = slice(units, units := units + parameter.numel() // math.prod(unit))
-        units += -units % world.size
+            self.spans[name] = slice(units, units + parameter.numel() // math.prod(unit))
+            units = self.spans[name].stop + -self.spans[name].stop % aligned
+        units += -units % (aligned * world.size)
 
         is_matrix = self.parameters[names[0]].ndim == 2
         master_dtype = dtype if group.is_table else torch.float32

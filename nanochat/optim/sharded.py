@@ -11,6 +11,7 @@ work by the number of ranks. Step 1 starts while the backward pass is still runn
 buckets are updated. All buffers are allocated once.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -33,18 +34,20 @@ class ShardedOptimizer:
         self.buckets = [bucket for group in groups for bucket in make_buckets(group, world, dtype)]
         self._awaited: dict[Bucket, set[str]] = {}  # in the last backward pass: gradients still to come
         self._reducing: dict[Bucket, Wait] = {}
-        for bucket in self.buckets:
+        collect = partial(ShardedOptimizer._collect, weakref.proxy(self))  # a hook must not keep us alive
+        for index, bucket in enumerate(self.buckets):
             for name, parameter in bucket.parameters.items():
-                parameter.register_post_accumulate_grad_hook(partial(self._collect, bucket, name))
+                parameter.register_post_accumulate_grad_hook(partial(collect, index, name))
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """Add one micro-batch's gradients. `is_last` says that the step has no more."""
         self._awaited = {bucket: set(bucket.parameters) for bucket in self.buckets} if is_last else {}
         loss.backward()
 
-    def _collect(self, bucket: Bucket, name: str, parameter: nn.Parameter) -> None:
+    def _collect(self, index: int, name: str, parameter: nn.Parameter) -> None:
         """Autograd calls this as each gradient is ready, in the same order on every rank."""
         assert parameter.grad is not None
+        bucket = self.buckets[index]
         bucket.gradients[bucket.spans[name]].view(parameter.shape).add_(parameter.grad)
         parameter.grad = None
         if self._awaited:

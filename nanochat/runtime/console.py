@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 PLAIN_LINE_SECONDS = 5.0
 
@@ -17,7 +17,8 @@ def is_main_process() -> bool:
 def say(message: str) -> None:
     """Tell the user something, once however many ranks run."""
     if is_main_process():
-        print(message, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a dead terminal or pipe must not take the run with it
+            print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import psutil
 import torch
 
 from nanochat.runtime.errors import UserError, require
@@ -71,20 +70,20 @@ def usable_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     # Half of all, not what is free now: the same command must make the same choice each time it resumes.
-    return psutil.virtual_memory().total // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 * 2**30
+    return total // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def peak_memory(device: torch.device) -> int:
-    """The most that this process has held, in bytes."""
+def peak_memory(device: torch.device) -> int | None:
+    """The most that this process has held, in bytes. None on Windows' CPU, where Python cannot tell."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()  # its pool does not shrink
     try:
         import resource
-    except ImportError:  # Windows
-        memory = psutil.Process().memory_info()
-        return getattr(memory, "peak_wset", memory.rss)
+    except ImportError:
+        return None
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

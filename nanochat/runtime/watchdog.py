@@ -2,7 +2,8 @@
 
 A stalled job looks the same from every rank: a collective that does not return. So each rank has a thread
 that posts a heartbeat, with the number of collectives it has entered, in torchrun's key-value store. A
-silent rank is frozen or gone; one that beats but has entered fewer than the rest is stuck.
+silent rank is frozen or gone; one that beats but has entered fewer than the rest is stuck. If all wait at the
+same count, a GPU or a link hangs, and all are named.
 """
 
 import os
@@ -24,7 +25,7 @@ PATIENCE = 12  # compiling, evaluating and the like may take this many times as 
 @dataclass
 class Pulse:
     progress: int = 0  # collectives entered
-    patient: int = 0  # above zero during work that may rightly be slow
+    patient: bool = True  # during work that may rightly be slow
 
 
 class Sighting(NamedTuple):
@@ -40,8 +41,7 @@ def stalled_ranks(sightings: list[Sighting], limit: float) -> list[int]:
         return silent
     least = min(seen.progress for seen in sightings)
     behind = [rank for rank, seen in enumerate(sightings) if seen.progress == least]
-    # With all at one point nobody is to blame yet: a step may simply be long.
-    if len(behind) == len(sightings) or any(sightings[rank].patient for rank in behind):
+    if any(sightings[rank].patient for rank in behind):
         limit *= PATIENCE
     return behind if min(seen.still_for for seen in sightings) > limit else []
 
@@ -53,7 +53,7 @@ def watch(pulse: Pulse, rank: int, size: int, limit: float) -> Iterator[None]:
     finished = threading.Event()
 
     def post(beat: int) -> None:
-        store.set(f"nanochat/pulse/{rank}", f"{beat} {pulse.progress} {pulse.patient} {socket.gethostname()}")
+        store.set(f"nanochat/pulse/{rank}", f"{beat} {pulse.progress} {pulse.patient:d} {socket.gethostname()}")
 
     def patrol() -> None:
         first_seen: dict[tuple[int, str], tuple[str, float]] = {}

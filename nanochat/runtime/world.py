@@ -5,6 +5,7 @@ fail?) travel on a second, gloo group between the hosts, so making one never wai
 """
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ class World:
     size: int = 1
     hosts: Any = None  # the gloo group for decisions
     pulse: Pulse = field(default_factory=Pulse)
+    started: float = field(default_factory=time.monotonic)
     stop_signal: str | None = None  # set by a signal handler, on this rank alone
 
     @property
@@ -128,13 +130,13 @@ class World:
         return [result for results in self.on_all(my_results) for result in results]
 
     @contextmanager
-    def patience(self) -> Iterator[None]:
-        """Marks work that may rightly keep the other ranks waiting long, such as compiling."""
-        self.pulse.patient += 1
+    def patience(self, patient: bool = True) -> Iterator[None]:
+        """Tells the watchdog whether this work may rightly keep others waiting. Only steady training may not."""
+        before, self.pulse.patient = self.pulse.patient, patient
         try:
             yield
         finally:
-            self.pulse.patient -= 1
+            self.pulse.patient = before
 
 
 @contextmanager
@@ -152,6 +154,5 @@ def join_world(device: torch.device, stall_seconds: float = STALL_SECONDS) -> It
     world = World(device, rank, size, dist.new_group(backend="gloo", timeout=timeout))
     with watch(world.pulse, rank, size, stall_seconds):
         yield world
-        with world.patience():
-            world.gather(None)  # torchrun may take an early exit for the end of the job
+        world.gather(None)  # torchrun may take an early exit for the end of the job
     dist.destroy_process_group()

@@ -78,8 +78,7 @@ def fit_device_batch(
     on_gpu = world.device.type == "cuda"
     while on_gpu or kernels.compile is not uncompiled:
         spare = HEADROOM if on_gpu and not given and size > 1 else 0
-        with world.patience():
-            failures = world.gather(rehearse(model, optimizer, kernels, (size, row_length), spare))
+        failures = world.gather(rehearse(model, optimizer, kernels, (size, row_length), spare))
         if not any(failures):
             break
         if OUT_OF_MEMORY not in failures:

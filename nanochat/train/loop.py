@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanochat.data.rows import Batch
+from nanochat.data.batches import Batch
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.model.loss import IGNORE

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.checkpoint import save_model
-from nanochat.data.rows import Batch, Rows
+from nanochat.data.batches import Batch
+from nanochat.data.rows import Rows
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.optim.rule import StepSettings
@@ -169,12 +170,12 @@ class Run:
             self.device_batch_size,
         )
         next_save = time.monotonic() + limits.save_seconds
-        with ExitStack() as first_step:
-            first_step.enter_context(world.patience())  # it compiles the optimizer
+        with ExitStack() as steady:
             self._journal.restart_clock()
             for update in updates:
                 if update is not None:
-                    first_step.close()
+                    if self.step == steps.start:  # the first step, which compiles the optimizer, is over
+                        steady.enter_context(world.patience(False))
                     self.step = update.step
                     self._journal.record(update)
                     self._announce_epoch()
@@ -243,8 +244,7 @@ class Run:
         def write() -> None:
             if not all(weight.isfinite().all() for weight in weights.values()):
                 raise RunError("The last update left weights that are not finite. Lower the rates.")
-            if not (self.folder / "model").exists():
-                save_model(self.folder / "model", self.model.config, weights, self.tokenizer, training)
+            save_model(self.folder / "model", self.model.config, weights, self.tokenizer, training)
 
         self.world.on_main(write)
         say(f"Saved {self.folder / 'model'} after {duration(self._journal.seconds)} of training.")

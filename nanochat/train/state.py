@@ -38,6 +38,14 @@ def latest_save(states: Path) -> Path | None:
     return max(saves, key=lambda save: int(save.name[5:]), default=None)
 
 
+def sweep(states: Path) -> None:
+    """Delete all but the latest save: older ones, and what a killed process left half done."""
+    latest = latest_save(states)
+    for path in list(states.glob("*step_*")):
+        if path != latest:
+            remove(path)
+
+
 def read_save(save: Path) -> dict[str, Any]:
     return read_record(save / "state.json", "state", "Restore it from a copy, or start afresh with --overwrite.")
 
@@ -71,7 +79,7 @@ def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = Fal
 
 
 class Saver:
-    """Every rank must call `start` and `wait` at the same steps."""
+    """Every rank must call `start` and `wait` at the same steps. `sweep` the folder first."""
 
     def __init__(self, states: Path, world: World) -> None:
         self._states, self._world = states, world
@@ -79,14 +87,6 @@ class Saver:
         self._writing: Future[None] | None = None
         self._committing: Future[None] | None = None
         self._give_up = threading.Event()
-        world.on_main(self._sweep)
-
-    def _sweep(self) -> None:
-        """Delete all but the latest save: older ones, and what a killed process left half done."""
-        latest = latest_save(self._states)
-        for path in list(self._states.glob("*step_*")):
-            if path != latest:
-                remove(path)
 
     def start(self, step: int, optimizer: ShardedOptimizer, **notes: Any) -> None:
         """The save before must have been waited for."""
@@ -115,7 +115,7 @@ class Saver:
                 raise RunError(f"not every rank's file appeared in {partial}; all nodes must share that folder")
         write_record(partial / "state.json", "state", record)
         publish(partial, save)
-        self._sweep()
+        sweep(self._states)
 
     def wait(self) -> str | None:
         """Finish the save under way, if any. Returns why it failed, and the one before then still stands."""
@@ -131,7 +131,7 @@ class Saver:
                 time.sleep(0.01)
             self._give_up.set()
             failure = reason(self._committing)
-            self._sweep()
+            sweep(self._states)
             return failures[0] if failures else failure
 
         return self._world.on_main(settle)

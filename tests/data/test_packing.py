@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanochat.data import rows as rows_module
+from nanochat.data.batches import Batch
 from nanochat.data.packing import pack_documents, pack_whole
 from nanochat.data.rows import Rows, write_rows
 
@@ -84,7 +85,7 @@ def test_each_epoch_holds_every_row_once_in_its_own_order(tmp_path, monkeypatch)
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 7))
 def test_ranks_share_a_batch_exactly_and_stay_in_step(count, ranks, device_batch_size):
     tokens = np.arange(1, count + 1)[:, None]
-    batch = rows_module.Batch(tokens, tokens, tokens > 0)
+    batch = Batch(tokens, tokens, tokens > 0)
     shares = [list(batch.micro_batches(rank, ranks, device_batch_size)) for rank in range(ranks)]
     assert len({len(share) for share in shares}) == 1
     assert {len(micro) for share in shares for micro in share} == {device_batch_size}

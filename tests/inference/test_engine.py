@@ -75,7 +75,7 @@ def test_a_long_chat_forgets_its_oldest_turns(model, capsys):
         assert "".join(dialogue.ask(f"q{number}")) == "fine"
     turn = r"<\|user_start\|>q(\d+)<\|user_end\|><\|assistant_start\|>"
     assert re.fullmatch(rf"<\|bos\|>({turn}fine<\|assistant_end\|>)+{turn}", BYTES.decode(prompts[-1]))
-    assert re.findall(turn, BYTES.decode(prompts[-1])) == ["56", "57", "58", "59"]
+    assert re.findall(turn, BYTES.decode(prompts[-1])) == ["55", "56", "57", "58", "59"]
     assert max(map(len, prompts)) <= 64 - 10 and "oldest turns" in capsys.readouterr().err
     assert "".join(dialogue.ask("x" * 700)) == "fine"  # one message longer than the context is still read
 

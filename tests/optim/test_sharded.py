@@ -135,3 +135,10 @@ def test_in_bf16_small_updates_add_up_in_the_master_weights():
     master = optimizer.master_weights()["w"]
     torch.testing.assert_close(master, torch.full((2, 2), 0.99))
     assert torch.equal(weight, master.bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_parameter_is_aligned_as_gpu_kernels_assume(dtype):
+    groups = make_groups([(11, 12)] * 3 + [(3, 3)] * 2, [(), (24,), (), (5,), (7, 3), (7, 3)])
+    ShardedOptimizer(groups, alone(), dtype)
+    assert {weight.data_ptr() % 16 for weight in parameters(groups).values()} == {0}

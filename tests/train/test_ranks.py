@@ -120,8 +120,8 @@ def test_who_is_blamed():
     assert stalled_ranks([seen(5, 11), seen(4, 11)], 10) == [1]
     assert stalled_ranks([seen(5, 9), seen(4, 11)], 10) == []
     assert stalled_ranks([seen(5, 11), seen(4, 11, patient=True)], 10) == []
-    assert stalled_ranks([seen(5, 11), seen(5, 11)], 10) == []
-    assert stalled_ranks([seen(5, 121), seen(5, 121)], 10) == [0, 1]
+    assert stalled_ranks([seen(5, 11), seen(5, 11)], 10) == [0, 1]
+    assert stalled_ranks([seen(5, 121), seen(4, 121, patient=True)], 10) == [1]
     assert stalled_ranks([seen(5, 11, patient=True, silent_for=11), seen(4, 11)], 10) == [0]
 
 

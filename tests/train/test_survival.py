@@ -6,6 +6,7 @@ import json
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from nanochat.checkpoint import ModelFolder
 from nanochat.commands import pretrain
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import RunError, Stopped, UserError
+from nanochat.runtime.world import World
 from nanochat.train import state
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.run import Course
@@ -46,9 +48,9 @@ def crash():
     raise KeyError("a crash")
 
 
-@pytest.mark.parametrize("flags", [[], ["--device-batch-size", 2, "--dtype", "bfloat16"]])
+@pytest.mark.parametrize("flags", [[], ["--device-batch-size", 1, "--dtype", "bfloat16"]])
 def test_twenty_and_twenty_steps_are_forty(workspace, monkeypatch, flags):
-    flags = ["--eval-every", 10, *flags]
+    flags = ["--eval-every", 10, "--total-batch-size", 128, *flags]
     in_process(*fresh(workspace, "whole", 40, *flags))
     before_step(monkeypatch, 19, lambda: signal.raise_signal(signal.SIGTERM))
     stop = 19 if "bfloat16" in flags else 20  # with accumulation it stops inside the step, and drops it
@@ -68,6 +70,8 @@ def test_a_finished_run_is_untouched_and_other_settings_are_refused(workspace):
     in_process(*fresh(workspace, "run", 3, "--device-batch-size", 1, "--eval-every", 1))
     with pytest.raises(UserError, match=r"--matrix-lr was .*, now 0\.5; --num-iterations was 3, now 4.*--overwrite"):
         in_process(*fresh(workspace, "run", 4, "--matrix-lr", 0.5))
+    with pytest.raises(UserError, match="--dtype was float32"):
+        in_process(*fresh(workspace, "run", 3, "--dtype", "bfloat16"))
     with pytest.raises(UserError, match="--total-batch-size"):  # bad input costs nothing, even with --overwrite
         in_process(*fresh(workspace, "run", 4, "--total-batch-size", 100, "--overwrite"))
     assert snapshot(workspace / "run") == before
@@ -115,7 +119,7 @@ def test_a_budget_stops_the_run_and_each_attempt_gets_further(workspace, budget)
 
 def test_a_cost_counts_every_gpu():
     config = pretrain.Config(max_cost=24, price=3)
-    assert config.limits(1).deadline - config.limits(8).deadline == pytest.approx(7 * 3600, abs=5)
+    assert [config.limits(World(CPU, size=size, started=0)).deadline for size in (1, 8)] == [8 * 3600, 3600]
 
 
 def test_saves_come_by_the_clock(workspace, monkeypatch):
@@ -168,6 +172,10 @@ def test_too_little_disk_is_found_before_training(workspace, monkeypatch):
     with pytest.raises(UserError, match="of disk"):
         in_process(*fresh(workspace, "run", 3))
     assert not (workspace / "run" / "metrics.jsonl").exists()
+    torn = workspace / "run/state/.step_000002.partial"  # its space must count as free
+    torn.mkdir(parents=True)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0 if torn.exists() else 2 * used))
+    in_process(*fresh(workspace, "run", 3))
 
 
 @pytest.mark.parametrize("bad_update", [4, 6])
@@ -274,7 +282,14 @@ def test_it_trains_without_posix_calls_and_without_the_data_libraries(workspace,
     )
     with started([sys.executable, script, *map(str, fresh(workspace, "run", 2))], tmp_path / "log") as process:
         assert process.wait(300) == 0, (tmp_path / "log").read_text()
-    assert all(memory > 50e6 for _, memory in metrics(workspace / "run", "peak_memory"))
+    assert metrics(workspace / "run", "peak_memory") == [(1, None), (2, None)]
+    assert all(memory > 50e6 for _, memory in metrics(workspace / "base", "peak_memory"))
+
+
+def test_a_closed_pipe_does_not_end_the_run(workspace):
+    with subprocess.Popen(command(*fresh(workspace, "run", 3)), stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+    assert (workspace / "run" / "done.json").exists()
 
 
 @pytest.mark.slow
