@@ -93,7 +93,7 @@ def recipe_plan(recipe: str) -> Plan:
     return Plan.derive(config, config.model_config(RECIPES[recipe].vocab_size, RECIPE_CONTEXT), RECIPE_CONTEXT)
 
 
-def trace_step(recipe: str, compiled: bool) -> Trace:
+def trace_step(recipe: str, compiled: bool, reduce_in_bf16: bool = False) -> Trace:
     plan, trace = recipe_plan(recipe), Trace()
     compiler = make_compiler("aot_eager_decomp_partition") if compiled else uncompiled
     kernels = Kernels(torch_flash_attention, fp8=True, chunk_logits=CHUNK_LOGITS["cuda"], compile=compiler)
@@ -103,7 +103,7 @@ def trace_step(recipe: str, compiled: bool) -> Trace:
         with world.device:
             model = GPT(plan.model)
         groups = parameter_groups(model, plan.rates, plan.horizon.batch_scale, plan.horizon.decay_scale)
-        optimizer = ShardedOptimizer(groups, world, torch.bfloat16)
+        optimizer = ShardedOptimizer(groups, world, torch.bfloat16, reduce_in_bf16)
         optimizer.compile = compiler
         recorder = Recorder(trace)
         trace.resident_bytes = recorder.hold([(b.weights, b.gradients, b.master, b.moments) for b in optimizer.buckets])
@@ -114,9 +114,9 @@ def trace_step(recipe: str, compiled: bool) -> Trace:
     return trace
 
 
-def main(recipe: str = "d22") -> None:
+def main(recipe: str = "d22", reduce_in_bf16: bool = False) -> None:
     for compiled in (False, True):
-        trace = trace_step(recipe, compiled)
+        trace = trace_step(recipe, compiled, reduce_in_bf16)
         print(f"{'compiled' if compiled else 'eager'}: peak {trace.peak_bytes / 1e9:.1f} GB")
     print(f"of which weights, gradients and optimizer state: {trace.resident_bytes / 1e9:.1f} GB")
     print(f"rank 0's part of a save: {trace.state_bytes / 1e9:.2f} GB")

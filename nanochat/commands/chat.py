@@ -4,11 +4,9 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nanochat.checkpoint import ModelFolder
 from nanochat.commands.flags import SamplingFlags
-from nanochat.commands.machine import load_for_inference, open_machine
+from nanochat.commands.machine import open_engine
 from nanochat.inference.dialogue import Dialogue
-from nanochat.inference.engine import Engine
 from nanochat.runtime.console import print_stream, say
 
 
@@ -19,11 +17,7 @@ class Config(SamplingFlags):
 
 
 def main(config: Config) -> None:
-    config.check()
-    folder = ModelFolder.open(config.model)
-    with open_machine(config) as (world, dtype):
-        model, kernels = load_for_inference(folder, world, dtype)
-        engine = Engine(model, folder.tokenizer, kernels)
+    with open_engine(config) as engine:
         dialogue = Dialogue(engine, config.max_tokens, config.temperature, config.top_k, config.seed)
         if config.prompt is None:
             converse(dialogue)

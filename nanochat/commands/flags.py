@@ -53,6 +53,8 @@ class SamplingFlags(DeviceFlags):
     """Sample among only this many of the likeliest tokens; 0 for all."""
     seed: int = 42
     """The same seed gives the same text."""
+    compile: bool = False
+    """Compile the decoding step: a slow start, and faster tokens."""
 
     def check(self) -> None:
         require_positive(self, "max_tokens")

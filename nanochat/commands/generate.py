@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from nanochat.checkpoint import ModelFolder
 from nanochat.commands.flags import SamplingFlags
-from nanochat.commands.machine import load_for_inference, open_machine
+from nanochat.commands.machine import open_engine
 from nanochat.inference.dialogue import readable
-from nanochat.inference.engine import Engine, Request
+from nanochat.inference.engine import Request
 from nanochat.runtime.console import print_stream
 
 
@@ -17,12 +16,7 @@ class Config(SamplingFlags):
 
 
 def main(config: Config) -> None:
-    config.check()
-    folder = ModelFolder.open(config.model)
-    tokenizer = folder.tokenizer
-    with open_machine(config) as (world, dtype):
-        model, kernels = load_for_inference(folder, world, dtype)
-        prompt = [tokenizer.bos, *tokenizer.encode(config.prompt)]
+    with open_engine(config) as engine:
+        prompt = [engine.tokenizer.bos, *engine.tokenizer.encode(config.prompt)]
         request = Request(prompt, config.max_tokens, config.temperature, config.top_k, config.seed)
-        tokens = (token.id for token in Engine(model, tokenizer, kernels).stream([request]))
-        print_stream(readable(tokenizer, tokens))
+        print_stream(readable(engine.tokenizer, (token.id for token in engine.stream([request]))))

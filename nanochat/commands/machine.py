@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from nanochat.checkpoint import ModelFolder
-from nanochat.commands.flags import DeviceFlags
+from nanochat.commands.flags import DeviceFlags, SamplingFlags
+from nanochat.inference.engine import Engine
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.model.probe import choose_kernels
@@ -37,6 +38,17 @@ def open_machine(
         raise RunError(f"Out of memory ({first_line(error)}). {memory_remedy}") from None
 
 
-def load_for_inference(folder: ModelFolder, world: World, dtype: torch.dtype) -> tuple[GPT, Kernels]:
+def load_for_inference(
+    folder: ModelFolder, world: World, dtype: torch.dtype, compile: bool = False
+) -> tuple[GPT, Kernels]:
     model = folder.load(world.device, dtype).requires_grad_(False)
-    return model, choose_kernels(world, dtype, folder.config.head_dim)
+    return model, choose_kernels(world, dtype, folder.config.head_dim, compile=compile)
+
+
+@contextmanager
+def open_engine(flags: SamplingFlags) -> Iterator[Engine]:
+    flags.check()
+    folder = ModelFolder.open(flags.model)
+    with open_machine(flags) as (world, dtype):
+        model, kernels = load_for_inference(folder, world, dtype, flags.compile)
+        yield Engine(model, folder.tokenizer, kernels, fixed_shapes=flags.compile or world.device.type == "cuda")

@@ -37,11 +37,10 @@ def main(config: Config) -> None:
         start = world.on_each(lambda: ModelFolder.open(config.init) if config.init else None)
         tokenizer, packed = open_rows(config, start, world)
         plan = world.on_each(lambda: make_plan(config, start, tokenizer, packed))
+        dtype = config.precision(world, dtype, plan.model)
         settings = plan.settings() | {
             "--aspect-ratio": config.aspect_ratio or 64,
-            "--seed": config.seed,
-            "--dtype": str(dtype).removeprefix("torch."),
-            "--fp8": config.fp8,
+            **config.numeric_settings(dtype),
             "--init": start and start.fingerprint,
             "rows": packed.fingerprint,
         }
@@ -61,8 +60,7 @@ def main(config: Config) -> None:
             horizon = plan.horizon
             groups = parameter_groups(model, plan.rates, horizon.batch_scale, horizon.decay_scale)
             course = Course(packed.train, horizon.steps, horizon.batch, plan.schedule, config.seed)
-            ceiling = RECIPES[config.recipe].device_batch_size if config.recipe else None
-            run = assemble_run(config, world, dtype, model, tokenizer, groups, course, ceiling)
+            run = assemble_run(config, world, dtype, model, tokenizer, groups, course, RECIPES.get(config.recipe or ""))
             figures = run.complete(evaluations(config, run, packed.val, bundle))
             world.on_main(lambda: finish(stage, figures))
 

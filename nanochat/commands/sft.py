@@ -58,6 +58,7 @@ def main(config: Config) -> None:
         sources = world.on_each(config.sources)
         world.on_main(lambda: check_sources(sources, start.tokenizer, context))
 
+        dtype = config.precision(world, dtype, start.config)
         rates = config.rates(Rates(weight_decay=0.0))
         settings = {flag(name): value for name, value in asdict(rates).items()} | {
             "--model": start.fingerprint,
@@ -66,9 +67,7 @@ def main(config: Config) -> None:
             "--num-iterations": config.num_iterations,
             "--total-batch-size": batch,
             "--max-seq-len": context,
-            "--seed": config.seed,
-            "--dtype": str(dtype).removeprefix("torch."),
-            "--fp8": config.fp8,
+            **config.numeric_settings(dtype),
         }
         inputs = [config.model, config.state, config.task_data, *(source.file for source in sources)]
         with claim_run(config, world, settings, inputs, stage="sft", model=asdict(start.config)) as stage:

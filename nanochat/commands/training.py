@@ -23,14 +23,17 @@ from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import FORMAT_VERSIONS, require_space
+from nanochat.runtime.hardware import cpu_is_fast_at_bf16
 from nanochat.runtime.stage import CONFIG, Stage
 from nanochat.runtime.watchdog import STALL_SECONDS
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
-from nanochat.train.fit import fit_device_batch
+from nanochat.train.fit import Sizing, fit_device_batch
 from nanochat.train.groups import Rates
+from nanochat.train.recipes import Recipe
 from nanochat.train.run import Course, Limits, Run
 from nanochat.train.state import VISIBLE_WITHIN, latest_save, sweep
+from nanochat.train.tuning import Tuner
 
 OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle")
 
@@ -53,7 +56,9 @@ class TrainingFlags(StageFlags, DeviceFlags):
     scalar_lr: float | None = None
     """The rate of the layers' mixing weights, before scaling: 0.5."""
     fp8: bool = False
-    """Multiply in fp8 where the hardware can."""
+    """Multiply in fp8 where the hardware can. Outside a recipe, not if bf16 proves faster."""
+    reduce_in_bf16: bool = False
+    """Sum gradients over the ranks in bf16: less traffic, and other rounding than the recipes had."""
     no_compile: bool = False
     """Skip torch.compile: a quick start and slower steps."""
     seed: int = 42
@@ -88,6 +93,15 @@ class TrainingFlags(StageFlags, DeviceFlags):
     @property
     def folder(self) -> Path:
         return self.dir / self.name
+
+    def precision(self, world: World, dtype: torch.dtype, config: ModelConfig) -> torch.dtype:
+        """A CPU is judged by its features and the model's shape, never by a timing."""
+        pays = self.dtype is None and world.device.type == "cpu" and config.width >= 256 and cpu_is_fast_at_bf16()
+        return torch.bfloat16 if pays else dtype
+
+    def numeric_settings(self, dtype: torch.dtype) -> dict[str, Any]:
+        precision = str(dtype).removeprefix("torch.")
+        return {"--seed": self.seed, "--dtype": precision, "--fp8": self.fp8, "--reduce-in-bf16": self.reduce_in_bf16}
 
     def rates(self, defaults: Rates) -> Rates:
         given = {field.name: getattr(self, field.name, None) for field in fields(Rates)}
@@ -158,16 +172,22 @@ def assemble_run(
     tokenizer: Tokenizer,
     groups: list[Group],
     course: Course,
-    device_batch_ceiling: int | None = None,
+    recipe: Recipe | None = None,
 ) -> Run:
-    optimizer = ShardedOptimizer(groups, world, dtype)
-    kernels = choose_kernels(world, dtype, model.config.head_dim, fp8=flags.fp8, compile=not flags.no_compile)
-    step_shape = course.rows_per_step, course.rows.context
-    device_batch_size, kernels = fit_device_batch(
-        model, optimizer, kernels, world, step_shape, flags.device_batch_size, device_batch_ceiling
+    optimizer = ShardedOptimizer(groups, world, dtype, flags.reduce_in_bf16)
+    timed = world.device.type == "cuda"
+    kernels = choose_kernels(
+        world, dtype, model.config.head_dim, fp8=flags.fp8, compile=not flags.no_compile, rivals=timed
     )
+    rows = -(-course.rows_per_step // world.size)
+    sizing = Sizing(rows, course.rows.context, flags.device_batch_size, recipe.device_batch_size if recipe else None)
+    if timed:
+        tuner = Tuner(model, optimizer, world, sizing, flags.folder / "kernels.json")
+        device_batch_size, kernels = tuner.tune(kernels, keep_fp8=recipe is not None)
+    else:
+        device_batch_size, kernels = fit_device_batch(model, optimizer, kernels, world, sizing)
     optimizer.compile = kernels.compile
-    turns = -(-course.rows_per_step // (world.size * device_batch_size))
+    turns = -(-rows // device_batch_size)
     say(
         f"{course.steps:,} steps of {course.batch:,} tokens. "
         f"For each, a rank takes {turns} x {device_batch_size} rows of {course.rows.context}."

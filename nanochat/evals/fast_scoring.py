@@ -21,7 +21,7 @@ from nanochat.evals.scoring import PlainScorer, Score, Scored, Scorer, batches, 
 from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
-from nanochat.model.probe import TOLERANCE, works
+from nanochat.model.probe import TOLERANCE, require_agreement, works
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
 
@@ -39,9 +39,7 @@ def choose_scorer(model: GPT, kernels: Kernels, tokenizer: Tokenizer, world: Wor
             torch.tensor([score.loss for _, scores in sorted(scored, key=_index) for score in scores])
             for scored in (fast.score(prompts), plain.score(prompts))
         )
-        error = float((got - truth).norm() / truth.norm())
-        if not error <= TOLERANCE[model.dtype]:  # also catches NaN
-            raise ArithmeticError(f"it differs from its plain twin by {error:.1%}")
+        require_agreement(got, truth, TOLERANCE[model.dtype])
 
     return fast if works(world, "CORE's shared prefixes", trial) else plain
 

@@ -9,17 +9,21 @@ import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nanochat.inference.sampling import sample
+from nanochat.inference.sampling import Sampler
 from nanochat.inference.tools import ToolWatcher
 from nanochat.model.cache import KVCache
+from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.replay import FixedStep, try_fixed_step
 from nanochat.tokenizer.bpe import Tokenizer
+
+FREE = -1  # no token is forced here
 
 
 @torch.no_grad()
@@ -51,26 +55,43 @@ class Reply:
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
         self.index, self.request, self.tokens = index, request, list(request.prompt)
-        self.random = random.Random(request.seed)
+        self.left = request.max_tokens
+        self._random, self._draws = random.Random(request.seed), deque[float]()
         self._tools, self._forced = ToolWatcher(tokenizer), deque[int]()
         self._endings = tokenizer.assistant_end, tokenizer.bos
 
-    def advance(self, sampled: int) -> Token:
-        forced = bool(self._forced)
-        token = self._forced.popleft() if forced else sampled
-        self._forced.extend(self._tools.push(token))
-        self.tokens.append(token)
-        return Token(self.index, token, forced)
+    def draws(self, count: int) -> list[float]:
+        """For the next tokens. Each keeps its draw until it is accepted, so bursts do not change a reply."""
+        self._draws.extend(self._random.random() for _ in range(count - len(self._draws)))
+        return list(self._draws)[:count]
 
-    @property
-    def ended(self) -> bool:
-        written = len(self.tokens) - len(self.request.prompt)
-        return written >= self.request.max_tokens or self.tokens[-1] in self._endings
+    def forced(self, count: int) -> list[int]:
+        return [*self._forced, *[FREE] * count][:count]
+
+    def accept(self, burst: list[int]) -> Iterator[Token]:
+        """Up to the reply's end, or to a finished call: what follows that did not know the result."""
+        for token in burst:
+            forced = bool(self._forced)
+            if forced:
+                self._forced.popleft()
+            self._draws.popleft()
+            self.tokens.append(token)
+            self.left = 0 if token in self._endings else self.left - 1
+            yield Token(self.index, token, forced)
+            result = self._tools.push(token)
+            self._forced.extend(result)
+            if result or not self.left:
+                return
 
 
 class Engine:
-    def __init__(self, model: GPT, tokenizer: Tokenizer, kernels: Kernels, max_rows: int = 32) -> None:
-        self.model, self.tokenizer, self.kernels, self.max_rows = (model, tokenizer, kernels.for_inference(), max_rows)
+    def __init__(
+        self, model: GPT, tokenizer: Tokenizer, kernels: Kernels, max_rows: int = 32, fixed_shapes: bool = False
+    ) -> None:
+        """`fixed_shapes` compiles the decoding step, if `kernels` compile, and replays it on a GPU."""
+        self.model, self.tokenizer, self.kernels = model, tokenizer, kernels
+        self.max_rows, self.fixed_shapes = max_rows, fixed_shapes
+        self.burst = 1 if model.device.type == "cpu" else 8  # steps between looks at the tokens
 
     def generate(self, requests: Sequence[Request]) -> list[list[int]]:
         """Each request's new tokens."""
@@ -79,43 +100,60 @@ class Engine:
             replies[token.request].append(token.id)
         return replies
 
+    @torch.no_grad()
     def stream(self, requests: Sequence[Request]) -> Iterator[Token]:
         """Tokens as they are made, with the requests interleaved."""
         waiting = deque(Reply(i, request, self.tokenizer) for i, request in enumerate(requests) if request.max_tokens)
-        rows = min(self.max_rows, len(waiting))
-        capacity = max((len(request.prompt) + request.max_tokens for request in requests), default=0)
+        if not waiting:
+            return
+        rows, capacity = min(self.max_rows, len(waiting)), max(len(reply.tokens) + reply.left for reply in waiting)
+        if self.fixed_shapes:
+            capacity = round_up(capacity, 256)  # each new size would compile again
         cache = KVCache.empty(self.model.config, rows, capacity, self.model.device, self.model.dtype)
-        running: list[Reply] = []  # running[i] lives in row i of the cache
+        fixed = try_fixed_step(self.model, cache, self.kernels.compile) if self.fixed_shapes else None
+        self.fixed_shapes = fixed is not None
+
+        running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token
         while waiting or running:
-            hidden = [self._decode(running, cache)] if running else []
             while waiting and len(running) < rows:
                 running.append(waiting.popleft())
-                hidden.append(self._last_hidden([running[-1].tokens], cache.view(len(running) - 1, [0])))
-            for reply, sampled in zip(running, self._sample(running, torch.cat(hidden)), strict=True):
-                yield reply.advance(sampled)
+                if earlier := running[-1].tokens[:-1]:
+                    self.model.hidden(
+                        self._send([earlier]), self.kernels.for_inference(), cache.view(len(running) - 1, [0])
+                    )
+            for reply, burst in zip(running, self._decode(running, cache, fixed), strict=True):
+                yield from reply.accept(burst)
             self._retire(running, cache)
 
-    def _decode(self, running: list[Reply], cache: KVCache) -> Tensor:
-        cached = [len(reply.tokens) - 1 for reply in running]  # all but the newest token
-        return self._last_hidden([reply.tokens[-1:] for reply in running], cache.view(0, cached))
+    def _send(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values).to(self.model.device, non_blocking=True)
 
-    @torch.no_grad()
-    def _last_hidden(self, tokens: list[list[int]], cache: KVCache) -> Tensor:
-        """(B, T) new tokens -> (B, C). Only the last position needs the head."""
-        return self.model.hidden(torch.tensor(tokens, device=self.model.device), self.kernels, cache)[:, -1]
-
-    @torch.no_grad()
-    def _sample(self, running: list[Reply], hidden: Tensor) -> list[int]:
+    def _decode(self, running: list[Reply], cache: KVCache, fixed: FixedStep | None) -> list[list[int]]:
+        """A burst of tokens for each row. They feed back on the device, and the host waits only at the end."""
+        steps = min(self.burst, *(reply.left for reply in running))
         temperatures = [reply.request.temperature for reply in running]
         top_ks = [reply.request.top_k for reply in running]
-        draws = [reply.random.random() for reply in running]
-        return sample(self.model.logits(hidden), temperatures, top_ks, draws).tolist()
+        sample = Sampler(temperatures, top_ks, self.model.config.vocab_size, self.model.device)
+        draws = self._send([reply.draws(steps) for reply in running])  # (B, steps)
+        forced = self._send([reply.forced(steps) for reply in running])
+        tokens = self._send([reply.tokens[-1:] for reply in running])  # (B, 1)
+        lengths = [len(reply.tokens) - 1 for reply in running]
+        view = None if fixed else cache.view(0, lengths)
+        made = []
+        for step in range(steps):
+            if fixed:
+                logits = fixed(tokens, self._send([length + step for length in lengths]))
+            else:
+                logits = self.model(tokens, self.kernels.for_inference(), view)[:, 0]
+            tokens = forced[:, step].where(forced[:, step] != FREE, sample(logits, draws[:, step]))[:, None]
+            made.append(tokens)
+        return torch.cat(made, dim=1).tolist()
 
     @staticmethod
     def _retire(running: list[Reply], cache: KVCache) -> None:
         """Move the last row into each gap, so that the live rows stay one slice of the cache."""
         for row in reversed(range(len(running))):
-            if running[row].ended:
+            if not running[row].left:
                 last = running.pop()
                 if row < len(running):
                     cache.copy_row(len(running), row, len(last.tokens))

@@ -52,6 +52,14 @@ def torch_flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tenso
     return torch.ops.aten._flash_attention_forward(q, k, v, None, None, T, T, 0.0, True, False, **sliding)[0]
 
 
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """NVIDIA's own kernel has no window, so it competes only for the layers that see the whole row."""
+    if window < q.size(1) - 1:
+        return sdpa_attention(q, k, v, window)
+    q, k, v = (x.contiguous().transpose(1, 2) for x in (q, k, v))
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[0].transpose(1, 2)
+
+
 def packaged_flash_attention(flash_attn_func: Callable[..., Any]) -> Attention:
     """FlashAttention 2 and 3, as their authors ship them, share this call."""
 

@@ -6,7 +6,7 @@ makes padding and rewinding free. The twin is the model's forward pass over the 
 Shapes: L layers, B rows, H heads, S capacity, D head size, T new tokens.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -18,56 +18,62 @@ from nanochat.model.config import ModelConfig
 
 @dataclass
 class KVCache:
-    keys: Tensor  # (L, B, H, S, D)
-    values: Tensor  # (L, B, H, S, D)
+    keys: list[Tensor]  # L of (B, H, S, D)
+    values: list[Tensor]
     tokens: Tensor  # (B, S): the smear needs the token before the new ones
-    lengths: list[int]  # on the host, so that slicing by them never waits for the device
+    lengths: Tensor  # (B,)
+    # The shortest and longest row, if the host knows them: attention then reads only what is in use.
+    # Without them it reads everything, and every step has the same shapes, as compiled code wants.
+    bounds: tuple[int, int] | None
 
     @classmethod
     def empty(
         cls, config: ModelConfig, rows: int, capacity: int, device: torch.device, dtype: torch.dtype
     ) -> "KVCache":
+        shape = rows, config.heads, capacity, config.head_dim
         # Zeros, not `empty`: a mask hides any number, but not a NaN.
-        keys = torch.zeros(config.depth, rows, config.heads, capacity, config.head_dim, device=device, dtype=dtype)
+        keys, values = ([torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.depth)] for _ in "kv")
         tokens = torch.zeros(rows, capacity, device=device, dtype=torch.long)
-        return cls(keys, torch.zeros_like(keys), tokens, [0] * rows)
+        return cls(keys, values, tokens, tokens.new_zeros(rows), (0, 0))
 
     def view(self, first_row: int, lengths: list[int]) -> "KVCache":
         """Some of the rows, at the given lengths, in the same memory."""
         rows = slice(first_row, first_row + len(lengths))
-        return KVCache(self.keys[:, rows], self.values[:, rows], self.tokens[rows], list(lengths))
+        keys, values = [layer[rows] for layer in self.keys], [layer[rows] for layer in self.values]
+        view = replace(self, keys=keys, values=values, tokens=self.tokens[rows])
+        view.rewind(lengths)
+        return view
 
     def rewind(self, lengths: list[int]) -> None:
         """Forget all but the first `lengths[row]` tokens of each row."""
-        self.lengths = list(lengths)
+        self.lengths = torch.tensor(lengths).to(self.tokens.device, non_blocking=True)
+        self.bounds = min(lengths), max(lengths)
 
     def copy_row(self, source: int, target: int, length: int) -> None:
-        self.keys[:, target, :, :length] = self.keys[:, source, :, :length]
-        self.values[:, target, :, :length] = self.values[:, source, :, :length]
+        for layer in (*self.keys, *self.values):
+            layer[target, :, :length] = layer[source, :, :length]
         self.tokens[target, :length] = self.tokens[source, :length]
 
     def append(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Make room for (B, T) tokens. Returns their positions (B, T) and the token before them (B, 1)."""
-        starts = torch.tensor(self.lengths).to(tokens.device, non_blocking=True)[:, None]
-        self.lengths = [length + tokens.size(1) for length in self.lengths]
-        if max(self.lengths) > self.tokens.size(1):
-            raise ValueError(f"{max(self.lengths)} tokens do not fit a cache of {self.tokens.size(1)}")
-        positions = starts + torch.arange(tokens.size(1), device=tokens.device)
+        T, starts = tokens.size(1), self.lengths[:, None]
+        self.lengths = self.lengths + T
+        self.bounds = self.bounds and (self.bounds[0] + T, self.bounds[1] + T)
+        positions = starts + torch.arange(T, device=tokens.device)
         self.tokens.scatter_(1, positions, tokens)
         return positions, self.tokens.gather(1, (starts - 1).clamp(min=0))
 
     def attention(self, layer: int, positions: Tensor, prefill: Attention) -> Attention:
         """This layer's attention for the tokens just appended. `prefill` serves when nothing came before."""
-        keys, values = self.keys[layer], self.values[layer]  # (B, H, S, D)
-        T, end = positions.size(1), max(self.lengths)
+        keys, values, T = self.keys[layer], self.values[layer], positions.size(1)
+        shortest, end = self.bounds or (0, keys.size(2))
 
         def attend(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:  # (B, T, H, D)
-            slots = positions[:, :, None, None].expand_as(k)
-            keys.transpose(1, 2).scatter_(1, slots, k)
-            values.transpose(1, 2).scatter_(1, slots, v)
+            rows = torch.arange(len(q), device=q.device)[:, None]
+            keys[rows, :, positions], values[rows, :, positions] = k, v
             if end == T:
                 return prefill(q, k, v, window)
-            start = max(0, min(self.lengths) - T - window)  # no row's window reaches further back
+            start = max(0, shortest - T - window)  # no row's window reaches further back
             mask = visible(positions, torch.arange(start, end, device=q.device), window)[:, None]
             near_keys, near_values = keys[:, :, start:end], values[:, :, start:end]
             return F.scaled_dot_product_attention(q.transpose(1, 2), near_keys, near_values, mask).transpose(1, 2)

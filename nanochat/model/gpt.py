@@ -166,8 +166,8 @@ class GPT(nn.Module):
     def cast_weights(self, kernels: Kernels) -> None:
         """Refresh the fp8 copies of the weights. Call it after each update."""
         for module in self.modules():
-            if kernels.fp8 and isinstance(module, Linear) and suits_fp8(module.weight):
-                module.cast = kernels.compile(quantize_weight)(module.weight)
+            if isinstance(module, Linear) and suits_fp8(module.weight):
+                module.cast = kernels.compile(quantize_weight)(module.weight) if kernels.fp8 else None
 
     @torch.no_grad()
     def initialize(self, seed: int) -> "GPT":

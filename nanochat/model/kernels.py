@@ -5,8 +5,8 @@ and `PLAIN` turns every fast path into its twin. `probe.py` makes the choice.
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Kernels:
     fp8: bool = False
     chunk_logits: int | None = None  # how many logits the loss may hold at once; None for all of them
     compile: Compiler = uncompiled
+    attentions: Mapping[str, Attention] = field(default_factory=dict)  # all that proved sound, the usual best first
 
     def for_validation(self) -> "Kernels":
         return replace(self, fp8=False)

@@ -6,9 +6,10 @@ why each better one was not.
 """
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 from unittest.mock import patch
 
@@ -65,7 +66,10 @@ def attention_candidates(device: torch.device, dtype: torch.dtype) -> dict[str, 
             say("Not using FlashAttention 3: it is made for Hopper GPUs (H100, H200).")
         candidates["the flash-attn package"] = load_flash_attention_2
         candidates["torch's flash attention"] = lambda: attention.torch_flash_attention
-    return candidates | {"SDPA": lambda: attention.sdpa_attention}
+    candidates["SDPA"] = lambda: attention.sdpa_attention
+    if device.type == "cuda" and dtype == torch.bfloat16 and torch.version.hip is None:
+        candidates["cuDNN"] = lambda: attention.cudnn_attention  # last: only a timing may choose it
+    return candidates
 
 
 def compare(
@@ -85,9 +89,13 @@ def compare(
             output = function(*leaves).float()
             results.append([output.detach(), *torch.autograd.grad(output.square().sum(), leaves)])
     for got, truth in zip(*results, strict=True):
-        error = float((got.float() - truth).norm() / truth.norm())
-        if not error <= (tolerance or TOLERANCE[dtype]):  # also catches NaN
-            raise ArithmeticError(f"it differs from its plain twin by {error:.1%}")
+        require_agreement(got, truth, tolerance or TOLERANCE[dtype])
+
+
+def require_agreement(got: Tensor, truth: Tensor, tolerance: float) -> None:
+    error = float((got.float() - truth).norm() / truth.norm())
+    if not error <= tolerance:  # also catches NaN
+        raise ArithmeticError(f"it differs from its plain twin by {error:.1%}")
 
 
 def works(world: World, name: str, trial: Callable[[], object]) -> bool:
@@ -103,7 +111,9 @@ def works(world: World, name: str, trial: Callable[[], object]) -> bool:
     return not reasons
 
 
-def choose_attention(world: World, dtype: torch.dtype, head_dim: int, compile: Compiler) -> tuple[str, Attention]:
+def sound_attentions(
+    world: World, dtype: torch.dtype, head_dim: int, compile: Compiler
+) -> Iterator[tuple[str, Attention]]:
     for name, loader in attention_candidates(world.device, dtype).items():
         load = cache(loader)
 
@@ -118,14 +128,13 @@ def choose_attention(world: World, dtype: torch.dtype, head_dim: int, compile: C
                 compare(fast, plain, [(2, 160, 2, head_dim)] * 3, world.device, dtype)
 
         if works(world, name, trial):
-            return name, load()
-    return "plain attention", attention.plain_attention
+            yield name, load()
 
 
 def choose_kernels(
-    world: World, dtype: torch.dtype, head_dim: int, *, fp8: bool = False, compile: bool = False
+    world: World, dtype: torch.dtype, head_dim: int, *, fp8: bool = False, compile: bool = False, rivals: bool = False
 ) -> Kernels:
-    """The fastest kernels that work here. `fp8` and `compile` are wishes."""
+    """The fastest kernels that work here. `fp8` and `compile` are wishes. `rivals` keeps every sound attention."""
     device = world.device
 
     def try_compiler() -> None:
@@ -146,7 +155,9 @@ def choose_kernels(
         compare(fast, plain, [(40, 8), (64, 8)], device, dtype)
 
     compiler = make_compiler() if compile and works(world, "torch.compile", try_compiler) else uncompiled
-    name, chosen = choose_attention(world, dtype, head_dim, compiler)
+    sound = dict(islice(sound_attentions(world, dtype, head_dim, compiler), None if rivals else 1))
+    sound = sound or {"plain attention": attention.plain_attention}
+    name = next(iter(sound))
     fp8 = fp8 and works(world, "fp8", try_fp8)
     chunked = works(world, "the chunked loss", try_chunked_loss)
     chunk_logits = CHUNK_LOGITS[device.type] if chunked else None
@@ -155,4 +166,4 @@ def choose_kernels(
     say(f"Computing on {world.size} x {device.type} in {precision}, {name}, {compiled}.")
     if fp8 and device.type == "cpu":
         say("A CPU only emulates fp8: the numbers are a GPU's, but it is slower than without --fp8.")
-    return Kernels(chosen, fp8, chunk_logits, compiler)
+    return Kernels(sound[name], fp8, chunk_logits, compiler, sound)

@@ -27,11 +27,13 @@ WORTH_COMPILING = 2**19  # weights in a share
 
 
 class ShardedOptimizer:
-    def __init__(self, groups: list[Group], world: World, dtype: torch.dtype) -> None:
+    def __init__(self, groups: list[Group], world: World, dtype: torch.dtype, reduce_in_bf16: bool = False) -> None:
         """Takes over the parameters, which must be the same on all ranks, and casts them to `dtype`."""
         self.world, self.dtype, self.updates = world, dtype, 0
         self.compile: Callable[[Any], Any] = lambda function: function
         self.buckets = [bucket for group in groups for bucket in make_buckets(group, world, dtype)]
+        narrowed = [b for b in self.buckets if reduce_in_bf16 and world.size > 1 and b.gradients.dtype == torch.float32]
+        self._wires = {bucket: torch.empty_like(bucket.gradients, dtype=torch.bfloat16) for bucket in narrowed}
         self._awaited: dict[Bucket, set[str]] = {}  # in the last backward pass: gradients still to come
         self._reducing: dict[Bucket, Wait] = {}
         collect = partial(ShardedOptimizer._collect, weakref.proxy(self))  # a hook must not keep us alive
@@ -53,7 +55,8 @@ class ShardedOptimizer:
         if self._awaited:
             self._awaited[bucket].remove(name)
             if not self._awaited[bucket]:
-                self._reducing[bucket] = self.world.reduce_scatter(bucket.gradients)
+                sent = self._wires[bucket].copy_(bucket.gradients) if bucket in self._wires else bucket.gradients
+                self._reducing[bucket] = self.world.reduce_scatter(sent)
 
     @torch.no_grad()
     def step(self, settings: StepSettings) -> None:
@@ -65,7 +68,8 @@ class ShardedOptimizer:
             if bucket.master.numel() >= WORTH_COMPILING:
                 update = self.compile(update)
             wait()
-            update(bucket.master, self.world.share(bucket.gradients), [*bucket.moments.values()], numbers, self.dtype)
+            gradient = self.world.share(self._wires.get(bucket, bucket.gradients)).to(bucket.master.dtype)
+            update(bucket.master, gradient, [*bucket.moments.values()], numbers, self.dtype)
             gathering.append(self._publish(bucket))
         self.forget_gradients()
         for wait in gathering:

@@ -59,6 +59,11 @@ def choose_dtype(device: torch.device, wanted: str | None) -> torch.dtype:
     return torch.float32
 
 
+def cpu_is_fast_at_bf16() -> bool:
+    """Intel's AMX multiplies bf16 matrices several times as fast as fp32. Most CPUs only emulate it."""
+    return torch.cpu._is_amx_tile_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def peak_flops(device: torch.device) -> float | None:
     """The bf16 peak even when fp8 is on, so that utilisation compares between runs."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""

@@ -17,7 +17,7 @@ from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import read_record, remove, write_record
 
 CONFIG, DONE = "config.json", "done.json"
-BOOKKEEPING = {CONFIG, "metrics.jsonl", "wandb"}  # a folder with no more than this holds no work
+BOOKKEEPING = {CONFIG, "metrics.jsonl", "kernels.json", "wandb"}  # a folder with no more than this holds no work
 
 
 @dataclass(frozen=True)

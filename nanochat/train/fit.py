@@ -6,7 +6,7 @@ compiling, and finds a compiler that fails on the real model while that costs no
 """
 
 import gc
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,6 +21,14 @@ from nanochat.runtime.world import World
 MOST_TOKENS = 2**16  # in a micro-batch; more is no faster
 HEADROOM = 2 * 2**30  # bytes left free on a GPU, for NCCL's buffers and for evaluation
 OUT_OF_MEMORY = "out of memory"
+
+
+@dataclass(frozen=True)
+class Sizing:
+    rows: int  # that a rank has in a step
+    row_length: int
+    given: int | None = None  # by the user: it is not lowered, except to avoid padding
+    ceiling: int | None = None  # a recipe's
 
 
 def evened(rows: int, most: int) -> int:
@@ -40,7 +48,7 @@ def estimated_rows(model: GPT, optimizer: ShardedOptimizer, row_length: int, wor
     return max(1, free // (kept * config.depth * model.dtype.itemsize * row_length))
 
 
-def rehearse(model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: tuple[int, int], spare: int) -> str:
+def rehearse(model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: tuple[int, int], spare: int = 0) -> str:
     """Returns why it failed, or nothing. No rank talks to another here, so each can fail alone."""
     try:
         ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
@@ -58,27 +66,23 @@ def rehearse(model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: t
         optimizer.forget_gradients()
 
 
-def fit_device_batch(
-    model: GPT,
-    optimizer: ShardedOptimizer,
-    kernels: Kernels,
-    world: World,
-    step_shape: tuple[int, int],
-    given: int | None,
-    ceiling: int | None = None,
-) -> tuple[int, Kernels]:
-    """For steps of (rows, row length). A `given` size is not lowered, except to avoid padding."""
-    rows, row_length = -(-step_shape[0] // world.size), step_shape[1]
-    size = evened(rows, given or ceiling or max(1, MOST_TOKENS // row_length))
-    if not given:
-        fitting = min(world.gather(estimated_rows(model, optimizer, row_length, world)))
+def first_size(model: GPT, optimizer: ShardedOptimizer, world: World, sizing: Sizing) -> int:
+    size = evened(sizing.rows, sizing.given or sizing.ceiling or max(1, MOST_TOKENS // sizing.row_length))
+    if not sizing.given:
+        fitting = min(world.gather(estimated_rows(model, optimizer, sizing.row_length, world)))
         while size > fitting:
-            size = evened(rows, size // 2)
+            size = evened(sizing.rows, size // 2)
+    return size
 
+
+def fit_device_batch(
+    model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, world: World, sizing: Sizing
+) -> tuple[int, Kernels]:
+    size, given = first_size(model, optimizer, world, sizing), sizing.given
     on_gpu = world.device.type == "cuda"
     while on_gpu or kernels.compile is not uncompiled:
         spare = HEADROOM if on_gpu and not given and size > 1 else 0
-        failures = world.gather(rehearse(model, optimizer, kernels, (size, row_length), spare))
+        failures = world.gather(rehearse(model, optimizer, kernels, (size, sizing.row_length), spare))
         if not any(failures):
             break
         if OUT_OF_MEMORY not in failures:
@@ -93,7 +97,7 @@ def fit_device_batch(
             )
         else:
             say(f"A device batch of {size} does not fit.")
-            size = evened(rows, size // 2)
+            size = evened(sizing.rows, size // 2)
         gc.collect()
         torch.cuda.empty_cache()
     return size, kernels

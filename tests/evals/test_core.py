@@ -23,6 +23,7 @@ from nanochat.runtime.world import World
 from tests.helpers import missing, shared
 
 CPU = torch.device("cpu")
+REWIND = KVCache.rewind
 SDPA = Kernels(sdpa_attention)
 # GPT-2's logits lie near -100, where fp32 is coarse: the reference is itself 8e-5 from fp64 in places.
 # Another machine's rounding adds to that, and takes 3 of the 600 examples to between 1.0e-4 and 1.2e-4.
@@ -193,7 +194,7 @@ def test_batches_stay_within_their_budget():
     ("rewind", "reason"),
     [
         (lambda cache, lengths: 1 / 0, "ZeroDivisionError"),
-        (lambda cache, lengths: setattr(cache, "lengths", [0] * len(lengths)), "differs from its plain twin"),
+        (lambda cache, lengths: REWIND(cache, [0] * len(lengths)), "differs from its plain twin"),
     ],
 )
 def test_a_broken_fast_path_gives_way_to_its_twin(reference_model, monkeypatch, capsys, rewind, reason):

@@ -1,16 +1,19 @@
 import io
 import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from nanochat.inference.dialogue import Dialogue, readable
 from nanochat.inference.engine import Engine, Request, plain_greedy
-from nanochat.inference.sampling import sample
+from nanochat.inference.sampling import Sampler
+from nanochat.model.kernels import make_compiler
 from nanochat.runtime.console import print_stream
 from nanochat.tokenizer.bpe import Tokenizer
-from tests.models import FAST, random_model
+from tests.models import CPU, FAST, random_model
 
 BYTES = Tokenizer([bytes([byte]) for byte in range(256)])
 
@@ -20,25 +23,58 @@ def model():
     return random_model(vocab_size=256, context=64)  # it cannot write a special token, so it never stops
 
 
-def scripted(model, script):
-    """An engine whose model writes `script`, wherever it is free to write."""
-    engine, script = Engine(model, BYTES, FAST), iter(script)
-    engine.model = random_model(vocab_size=BYTES.vocab_size, context=64)
-    engine._sample = lambda running, hidden: [0 if running[0]._forced else next(script)]
+def scripted(script, burst=1):
+    """An engine whose model writes `script[i]` as a reply's token i, wherever it is free to."""
+    engine = Engine(random_model(vocab_size=BYTES.vocab_size, context=64), BYTES, FAST)
+    hidden, engine.burst, starts = engine.model.hidden, burst, []
+
+    def prefill(tokens, kernels, cache):
+        starts.append(tokens.size(1))
+        return hidden(tokens, kernels, cache)
+
+    def decode(tokens, kernels, cache):
+        hidden(tokens, kernels, cache)
+        return F.one_hot(torch.tensor([[[*script, *b"never" * 9][int(cache.lengths) - 1 - starts[-1]]]]), 265).float()
+
+    engine.model.hidden, engine.model.forward = prefill, decode
     return engine
 
 
-def test_different_prompts_share_a_batch_and_each_gets_its_own_reply(model):
+@pytest.mark.parametrize("burst", [1, 5])
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_different_prompts_share_a_batch_and_each_gets_its_own_reply(model, burst, fixed_shapes):
     lengths = [(1, 30), (140, 3), (7, 1), (20, 150), (3, 0), (5, 12), (2, 9)]
     requests = [Request(list(range(n, 2 * n))[:n] if n < 128 else list(range(n)), count) for n, count in lengths]
     wanted = [plain_greedy(model, request.prompt, request.max_tokens) for request in requests]
-    assert Engine(model, BYTES, FAST, max_rows=3).generate(requests) == wanted
+    engine = Engine(model, BYTES, FAST, max_rows=3, fixed_shapes=fixed_shapes)
+    engine.burst = burst
+    assert engine.generate(requests) == wanted and engine.fixed_shapes == fixed_shapes
+
+
+def test_the_fixed_step_compiles_once_and_a_broken_one_gives_way(model, capsys):
+    graphs, requests = [], [Request([1, 2, 3], 9), Request([4], 4), Request([5, 6], 20)]
+    wanted = Engine(model, BYTES, FAST).generate(requests)
+    counting = make_compiler(lambda graph, inputs: graphs.append(graph) or graph.forward)
+    for compiler in (counting, lambda function: lambda *inputs: -function(*inputs)):
+        assert Engine(model, BYTES, replace(FAST, compile=compiler), 2, fixed_shapes=True).generate(requests) == wanted
+    assert len(graphs) == 1 and capsys.readouterr().err.count("Not using the fixed-shape") == 1
+
+
+def test_the_host_looks_at_the_tokens_once_a_burst(model, monkeypatch):
+    engine, looks = Engine(model, BYTES, FAST, fixed_shapes=True), []
+    engine.burst = 8
+    for name in ("tolist", "item", "__int__", "__bool__"):
+        real = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda self, real=real: looks.append(1) or real(self))
+    assert len(engine.generate([Request([1, 2], 32, 1.0, 5)])[0]) == 32 and len(looks) == 4
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(model):
     engine = Engine(model, BYTES, FAST)
     requests = [Request([1, 2], 20, 1.0, None, 0), Request([1, 2], 20, 1.0, 5, 1), Request([3], 9)]
     assert engine.generate(requests) == [engine.generate([request])[0] for request in requests]
+    singly, engine.burst = engine.generate(requests), 7
+    assert engine.generate(requests) == singly
     assert engine.generate([Request([1, 2], 20, 1.0, None, 7)]) != engine.generate(requests[:1])
 
 
@@ -48,26 +84,28 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(model):
 )
 def test_sampling_follows_temperature_and_top_k(temperature, top_k, shares):
     logits, draws = (torch.tensor([1.0, 4, 2, 3]).log().expand(1000, 4), [(i + 0.5) / 1000 for i in range(1000)])
-    counts = Counter(sample(logits, [temperature] * 1000, [top_k] * 1000, draws).tolist())
+    counts = Counter(Sampler([temperature] * 1000, [top_k] * 1000, 4, CPU)(logits, torch.tensor(draws)).tolist())
     assert [counts[token] for token in range(4)] == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
 
 
 @pytest.mark.parametrize(("call", "shown"), [("482*17", "<<482*17=8194>> ok"), ("1/0", "<<1/0>> ok")])
-def test_the_calculators_result_is_forced_into_the_reply(model, call, shown):
-    script = [BYTES.python_start, *call.encode(), BYTES.python_end, *b"ok", BYTES.assistant_end, *b"never"]
-    tokens = list(scripted(model, script).stream([Request([BYTES.bos], 50)]))
+@pytest.mark.parametrize("burst", [1, 5])
+def test_the_calculators_result_is_forced_into_the_reply(call, shown, burst):
+    guess = b"!" * 6 * ("=" in shown)  # what the model would have written in the result's place
+    script = [BYTES.python_start, *call.encode(), BYTES.python_end, *guess, *b"ok", BYTES.assistant_end]
+    tokens = list(scripted(script, burst).stream([Request([BYTES.bos, 0], 50)]))
     assert "".join(readable(BYTES, [token.id for token in tokens])) == shown
     forced = BYTES.decode([token.id for token in tokens if token.forced])
     assert forced == ("<|output_start|>8194<|output_end|>" if "=" in shown else "")
 
 
-def test_a_reply_streams_whole_characters_and_bos_ends_it(model):
-    engine = scripted(model, [*"你好🙂".encode(), BYTES.bos, *b"never"])
+def test_a_reply_streams_whole_characters_and_bos_ends_it():
+    engine = scripted([*"你好🙂".encode(), BYTES.bos])
     assert list(Dialogue(engine, 50, 0, None, 0).ask("hi")) == ["你", "好", "🙂"]
 
 
-def test_a_long_chat_forgets_its_oldest_turns(model, capsys):
-    engine, prompts = scripted(model, [*b"fine", BYTES.assistant_end] * 61), []
+def test_a_long_chat_forgets_its_oldest_turns(capsys):
+    engine, prompts = scripted([*b"fine", BYTES.assistant_end]), []
     stream = engine.stream
     engine.stream = lambda requests: prompts.append(requests[0].prompt) or stream(requests)
     dialogue = Dialogue(engine, 10, 0, None, 0)

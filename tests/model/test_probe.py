@@ -78,4 +78,6 @@ def test_the_order_of_choice_on_each_kind_of_gpu(capability, hip, dtype, first, 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
     order = ["FlashAttention 3", "the flash-attn package", "torch's flash attention", "SDPA"]
-    assert list(probe.attention_candidates(torch.device("cuda"), dtype)) == order[order.index(first) :]
+    assert list(probe.attention_candidates(torch.device("cuda"), dtype)) == order[order.index(first) :] + ["cuDNN"] * (
+        hip is None and dtype == torch.bfloat16
+    )

@@ -142,3 +142,15 @@ def test_every_parameter_is_aligned_as_gpu_kernels_assume(dtype):
     groups = make_groups([(11, 12)] * 3 + [(3, 3)] * 2, [(), (24,), (), (5,), (7, 3), (7, 3)])
     ShardedOptimizer(groups, alone(), dtype)
     assert {weight.data_ptr() % 16 for weight in parameters(groups).values()} == {0}
+
+
+def test_reducing_in_bf16_changes_only_rounding():
+    def step(world, reduce_in_bf16):
+        groups = make_groups([(8, 3)] * 3, [(5,)])
+        optimizer = ShardedOptimizer(groups, world, torch.float32, reduce_in_bf16)
+        optimizer.backward(sum((w * noise(w.shape, world.rank)).sum() for w in parameters(groups).values()), True)
+        optimizer.step(SETTINGS)
+        return parameters(groups)["m2"].detach()
+
+    exact, rounded = (on_threads(2, lambda world, flag=flag: step(world, flag))[0] for flag in (False, True))
+    assert 0 < (exact - rounded).abs().max() < 5e-3

@@ -57,6 +57,13 @@ def test_a_d22_step_traces_as_on_eight_h100s(compiled):
     micro_batches, layers, loss_chunks = 2, 22, 8
     assert trace.calls["_flash_attention_forward"] == trace.calls["_flash_attention_backward"] == micro_batches * layers
     assert trace.calls["_scaled_mm"] == micro_batches * 3 * (6 * layers + loss_chunks)
+    assert trace.calls["amax"] == (6 * layers + 1) + micro_batches * 2 * (6 * layers + loss_chunks) or compiled
     assert not trace.calls["_local_scalar_dense"] and not trace.calls["nonzero"]  # nothing waits for the GPU
     assert len(trace.traffic) == 2
     assert not compiled or trace.peak_bytes < 76e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("reduce_in_bf16", "share"), [(False, 0.85), (True, 0.66)])
+def test_d24_moves_fewer_bytes_than_upstreams(reduce_in_bf16, share):
+    assert 0.95 * share < sum(trace_step("d24", False, reduce_in_bf16).traffic.values()) / 8.46e9 <= share

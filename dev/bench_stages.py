@@ -1,0 +1,207 @@
+"""One measurement of each stage, for us and for the peer. `bench.py` repeats and compares them."""
+
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from dev.peer import Report, ask_peer, peer_environment
+from nanochat.checkpoint import WEIGHTS, ModelFolder, save_model
+from nanochat.commands.machine import load_for_inference
+from nanochat.commands.upstream import BLOCK_NAMES, NAMES
+from nanochat.commands.verbs import run_verb
+from nanochat.data.corpus import Corpus, read_documents
+from nanochat.data.packer import pack_corpus
+from nanochat.data.rows import PackedCorpus
+from nanochat.evals.bundle import open_bundle
+from nanochat.evals.core import evaluate_core
+from nanochat.evals.fast_scoring import choose_scorer
+from nanochat.inference.engine import Engine, Request
+from nanochat.model.config import ModelConfig
+from nanochat.model.gpt import GPT
+from nanochat.runtime.metrics import read_metrics
+from nanochat.runtime.world import World
+from nanochat.tokenizer.bpe import Tokenizer
+
+D4 = "--depth 4 --head-dim 64 --max-seq-len 512 --device-batch-size 8 --total-batch-size 4096"
+QUIET = "--core-metric-every -1 --sample-every -1"
+STEPS, WARM_STEPS = 10, 3
+PROMPT_TOKENS, NEW_TOKENS = 32, 128
+
+
+def watch(arguments: list[str], env: dict[str, str], cwd: Path | None = None) -> tuple[list[tuple[float, str]], int]:
+    """Run with an empty compile cache. Returns each line with the time of its arrival, and the peak memory."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = env | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "PYTHONUNBUFFERED": "1"}
+        began = time.perf_counter()
+        process = subprocess.Popen(arguments, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        assert process.stdout is not None
+        lines = [(time.perf_counter() - began, line.decode()) for line in process.stdout]
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{arguments} failed:\n{''.join(line for _, line in lines[-30:])}")
+    return lines, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@dataclass
+class Bench:
+    folder: Path
+    text: Path
+    bundle: Path | None
+    peer: Path | None
+    world: World
+    dtype: str
+    core_examples: int
+
+    def prepare(self) -> None:
+        """Both sides get the same text, tokenizer and weights."""
+        with redirect_stdout(sys.stderr):
+            for words in (["data", "--source", str(self.text)], ["tokenizer", "--vocab-size=8192"]):
+                run_verb(words[0], [*words[1:], f"--dir={self.folder}"])
+            run_verb("pack", ["--max-seq-len=512", "--crop", f"--dir={self.folder}"])
+        self.tokenizer = Tokenizer.load(self.folder / "tokenizer")
+        home = self.folder / "peer"
+        self.peer_env = {"NANOCHAT_BASE_DIR": str(home), "NANOCHAT_DTYPE": self.dtype}
+        if not home.exists():
+            (home / "tokenizer").mkdir(parents=True)
+            (home / "base_data_climbmix").symlink_to(self.text.resolve())
+            (home / "tokenizer/tokenizer.pkl").write_bytes(pickle.dumps(self.tokenizer._encoding))
+            torch.save(
+                torch.tensor(self.tokenizer.byte_lengths(), dtype=torch.int32), home / "tokenizer/token_bytes.pt"
+            )
+
+    def model(self, depth: int) -> ModelFolder:
+        """The trained d4 if `quality` has made it; else random weights, which take as long to run."""
+        path = self.folder / "quality" / "model"
+        if depth != 4 or not path.exists():
+            path = self.folder / f"random{depth}"
+        if not path.exists():
+            config = ModelConfig.from_depth(depth, vocab_size=8192, context=512, head_dim=64 if depth == 4 else 128)
+            weights = GPT(config).initialize(0).state_dict()
+            weights = {name: weight + 0.02 * torch.randn_like(weight) for name, weight in weights.items()}
+            weights["head.weight"][self.tokenizer.bos :] = 0  # so that it never ends a reply
+            save_model(path, config, weights, self.tokenizer, {})
+        return ModelFolder.open(path)
+
+    def ask_with_model(self, what: str, folder: ModelFolder, **given: object) -> Report:
+        config, ours, theirs = folder.config, load_file(folder.path / WEIGHTS), {}
+        for name, key in NAMES.items():
+            theirs[key] = ours[name].view({"smear_gate": (1, -1)}.get(name, ours[name].shape or (1,)))
+        for part, key in BLOCK_NAMES.items():
+            found = {i: ours[f"blocks.{i}.{part}"] for i in range(config.depth) if f"blocks.{i}.{part}" in ours}
+            theirs |= (
+                {key.format(i): w for i, w in found.items()} if "{}" in key else {key: torch.stack([*found.values()])}
+            )
+        save_file(theirs, weights := self.folder / "peer" / "weights.safetensors")
+        shape = {"sequence_len": config.context, "vocab_size": config.vocab_size, "n_layer": config.depth}
+        shape |= {"n_head": config.heads, "n_kv_head": config.heads, "n_embd": config.width}
+        return self.ask(what, shape=shape, weights=str(weights), **given)
+
+    def ask(self, what: str, **given: object) -> Report:
+        assert self.peer is not None
+        return ask_peer(self.peer, what, {"device": self.world.device.type, **given}, self.peer_env)
+
+    def pretrain(self, name: str, flags: str) -> tuple[list[tuple[float, str]], int, list[Report]]:
+        words = f"-m nanochat pretrain --name {name} --overwrite --dtype {self.dtype} {D4} {QUIET} {flags}".split()
+        lines, memory = watch([sys.executable, *words, f"--dir={self.folder}"], dict(os.environ))
+        return lines, memory, read_metrics(self.folder / name / "metrics.jsonl")
+
+    def train(self) -> Report:
+        def started(lines: list[tuple[float, str]]) -> float:
+            return next(at for at, line in lines if line.startswith("step 1/"))
+
+        lines, memory, metrics = self.pretrain("timed", f"--num-iterations {STEPS} --eval-every -1")
+        speed = median(line["tokens_per_second"] for line in metrics[WARM_STEPS:])
+        late = 4096 / metrics[1]["tokens_per_second"]  # we report a step when the next has ended
+        plain_lines, _, _ = self.pretrain("timed", "--num-iterations 1 --eval-every -1 --no-compile")
+        rows, began = (
+            PackedCorpus.open(self.folder, self.tokenizer, self.folder / "tokenizer").train,
+            time.perf_counter(),
+        )
+        for step in range(100):
+            list(rows.shuffled(8 * step, 8 * step + 8, 0).micro_batches(0, 1, 8))
+        data_share = (time.perf_counter() - began) / 100 / (4096 / speed)
+        starts = {"start": started(lines) - late, "plain_start": started(plain_lines)}
+        return {"train": speed, "memory": memory / 1e9, "data_share": 100 * data_share, **starts}
+
+    def peer_train(self) -> Report:
+        assert self.peer is not None
+        words = f"-m scripts.base_train {D4} {QUIET} --num-iterations {STEPS} --eval-every -1".split()
+        lines, memory = watch([sys.executable, *words], peer_environment(self.peer, self.peer_env), self.peer)
+        steps = [(at, float(match[1])) for at, line in lines if (match := re.match(r"step .*\| dt: ([\d.]+)ms", line))]
+        speed = median(4096_000 / milliseconds for _, milliseconds in steps[WARM_STEPS:])
+        return {"train": speed, "memory": memory / 1e9, "start": steps[0][0]}
+
+    def quality(self) -> Report:
+        _, _, metrics = self.pretrain("quality", "--num-iterations 400 --eval-every 400")
+        return {"bpb": metrics[-1]["val_bpb"]}
+
+    def pack(self) -> Report:
+        corpus, began = Corpus.open(self.folder), time.perf_counter()
+        with redirect_stdout(sys.stderr):
+            pack_corpus(corpus, self.folder / "long", self.folder / "tokenizer", 2048, crop=True, overwrite=True)
+        seconds, rows = time.perf_counter() - began, json.loads((self.folder / "long/done.json").read_text())["rows"]
+        self.packed_tokens = 2048 * sum(rows.values())
+        return {"pack": self.packed_tokens / seconds}
+
+    def peer_pack(self) -> Report:
+        return self.ask("pack", tokens=self.packed_tokens)
+
+    def core(self) -> Report:
+        folder, bundle = self.model(4), open_bundle(self.folder, self.bundle)
+        model, kernels = load_for_inference(folder, self.world, getattr(torch, self.dtype))
+        began = time.perf_counter()
+        scorer = choose_scorer(model, kernels, folder.tokenizer, self.world)
+        samples = evaluate_core(scorer, bundle, self.world, self.core_examples).samples
+        return {"core": time.perf_counter() - began, "verdicts": [sample.correct for sample in samples]}
+
+    def peer_core(self) -> Report:
+        tasks = [
+            (
+                {"task_type": task.kind, "num_fewshot": task.shots, "continuation_delimiter": task.delimiter},
+                task.examples(),
+            )
+            for task in open_bundle(self.folder, self.bundle).tasks
+        ]
+        (file := self.folder / "peer" / "tasks.json").write_text(json.dumps(tasks))
+        return self.ask_with_model("core", self.model(4), tasks=str(file), examples=self.core_examples)
+
+    def prompts(self, count: int) -> list[list[int]]:
+        texts = read_documents(Corpus.open(self.folder).shards("val")[0])
+        return [[self.tokenizer.bos, *self.tokenizer.encode(next(texts))[: PROMPT_TOKENS - n]] for n in range(count)]
+
+    def decode(self) -> Report:
+        def speed(engine: Engine, count: int) -> float:
+            prompts = self.prompts(count)
+            engine.generate([Request(prompt, 4) for prompt in prompts])
+            began = time.perf_counter()
+            replies = engine.generate([Request(prompt, NEW_TOKENS) for prompt in prompts])
+            return sum(map(len, replies)) / (time.perf_counter() - began)
+
+        report = {}
+        for depth in (4, 12):
+            model, kernels = load_for_inference(self.model(depth), self.world, getattr(torch, self.dtype), compile=True)
+            report[f"decode{depth}"] = speed(Engine(model, self.tokenizer, kernels, fixed_shapes=True), 1)
+            plain = Engine(model, self.tokenizer, kernels.for_inference(), fixed_shapes=model.device.type == "cuda")
+            report[f"plain_decode{depth}"] = speed(plain, 1)
+        return report | {"decode16": speed(plain, 16)}
+
+    def peer_decode(self) -> Report:
+        report = {}
+        for depth in (4, 12):
+            speed = self.ask_with_model("decode", self.model(depth), prompts=self.prompts(1), tokens=NEW_TOKENS)[
+                "speed"
+            ]
+            report |= {f"decode{depth}": speed, f"plain_decode{depth}": speed}
+        return report | {"decode16": speed}  # it takes different prompts one after another
