@@ -13,6 +13,7 @@ from nanochat.train.groups import Rates
 from nanochat.train.recipes import RECIPES
 from nanochat.train.scaling import Horizon, derive_horizon
 from nanochat.train.schedule import PretrainSchedule
+from nanochat.train.small_batches import WARMUP_STEPS, default_rates
 
 SHAPE_FLAGS = "depth", "aspect_ratio", "head_dim", "mlp_width", "window_pattern", "norm_scales"
 DERIVED_FLAGS = "num_iterations", "target_flops", "target_param_data_ratio", "total_batch_size"
@@ -45,9 +46,9 @@ class Config(TrainingFlags):
     target_param_data_ratio: float | None = None
     """Otherwise, train on this many tokens for each matrix parameter: 12."""
     weight_decay: float | None = None
-    """Muon's weight decay, before scaling: 0.28."""
+    """Muon's weight decay, before scaling: 0.28, or less for small batches."""
     warmup_steps: int | None = None
-    """Steps over which the rates rise: 40."""
+    """Steps over which the rates rise: 40, or fewer for small batches."""
     warmdown_ratio: float = 0.65
     """The share of the run over which they fall."""
     final_lr_frac: float = 0.05
@@ -112,9 +113,11 @@ class Plan:
             steps=config.num_iterations,
             flops=config.target_flops,
         )
-        warmup_steps = 40 if config.warmup_steps is None else config.warmup_steps
+        # A model that is continued has much to lose, so it keeps the recipe's gentle rates.
+        rates, warmup_steps = (Rates(), WARMUP_STEPS) if config.init else default_rates(horizon.batch, horizon.steps)
+        warmup_steps = warmup_steps if config.warmup_steps is None else config.warmup_steps
         schedule = PretrainSchedule(horizon.steps, warmup_steps, config.warmdown_ratio, config.final_lr_frac)
-        return cls(model, horizon, config.rates(Rates()), schedule)
+        return cls(model, horizon, config.rates(rates), schedule)
 
     def settings(self) -> dict[str, Any]:
         """By the flags' names, so that a refusal to resume can say which to change."""

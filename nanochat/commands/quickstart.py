@@ -7,15 +7,15 @@ import shlex
 import sys
 from dataclasses import dataclass
 
-from nanochat.commands.flags import DeviceFlags, StageFlags
+from nanochat.commands.flags import DeviceFlags, StageFlags, flag
 from nanochat.commands.verbs import run_verb
 from nanochat.runtime.console import say
 
 # Uncompiled: it needs no C++ compiler, and at this size compiling would take longer than it saves.
 PRETRAIN = """--depth 4 --aspect-ratio 32 --head-dim 32 --total-batch-size 2048 --num-iterations 500
-    --matrix-lr 0.2 --embedding-lr 1 --unembedding-lr 0.03 --weight-decay 0.02 --core-metric-every -1 --no-compile"""
-SFT = "--data identity:3 arithmetic spelling:0.5 --num-iterations 600 --no-compile"
-QUESTIONS = "Who are you?", "What is 482 times 17?", "How many r are in strawberry?"
+    --core-metric-every -1 --no-compile"""
+SFT = "--data identity:3 arithmetic --num-iterations 450 --no-compile"
+QUESTIONS = "Who are you?", "What is 482 times 17?", "What is 100 divided by 8?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +33,7 @@ def main(config: Config) -> None:
         run_verb(verb, words[1:])
 
     stage = ["--dir", config.dir, *["--overwrite"] * config.overwrite]
-    device = [
-        f"--{name.replace('_', '-')}={value}" for name in ("device_type", "dtype") if (value := getattr(config, name))
-    ]
+    device = [f"{flag(name)}={getattr(config, name)}" for name in ("device_type", "dtype") if getattr(config, name)]
     column = [f"--text-column={config.text_column}"] if config.text_column else []
     base, chat_model = config.dir / "base", config.dir / "sft" / "model"
 

@@ -48,11 +48,11 @@ class TrainingFlags(StageFlags, DeviceFlags):
     device_batch_size: int | None = None
     """The most rows that a rank takes at once. It changes only speed and memory. By default what fits."""
     matrix_lr: float | None = None
-    """Muon's rate, before scaling: 0.02."""
+    """Muon's rate, before scaling: 0.02, or more when pretraining on small batches."""
     embedding_lr: float | None = None
-    """The embedding's rate, before scaling: 0.3."""
+    """The embedding's rate, before scaling: 0.3, or more when pretraining on small batches."""
     unembedding_lr: float | None = None
-    """The head's rate, before scaling: 0.008."""
+    """The head's rate, before scaling: 0.008, or more when pretraining on small batches."""
     scalar_lr: float | None = None
     """The rate of the layers' mixing weights, before scaling: 0.5."""
     fp8: bool = False

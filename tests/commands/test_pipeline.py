@@ -23,6 +23,8 @@ from tests.helpers import command, in_process, metrics, nanochat, shared
 from tests.models import CPU
 from tests.toy import QUIET, fresh, snapshot, weights_bytes
 
+TERMINAL = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+
 
 def packed(workspace):
     return PackedCorpus.open(workspace, Tokenizer.load(workspace / "tokenizer"), workspace / "tokenizer")
@@ -191,6 +193,25 @@ def test_one_book_is_enough_and_none_of_it_is_lost(tmp_path, capsys):
         in_process("pack", "--dir", workspace, "--max-seq-len", 50_000, "--crop", "--overwrite")
 
 
+def test_the_quickstart_takes_a_book_and_opens_the_chat_on_a_terminal(tmp_path):
+    script = tmp_path / "short.py"
+    script.write_text(
+        "from nanochat.cli import main\nfrom nanochat.commands import quickstart as q\n"
+        "q.PRETRAIN += ' --num-iterations 2'; q.SFT = '--data identity --num-iterations 2 --no-compile'\n"
+        "q.QUESTIONS = []; main()"
+    )
+    flags = [script, "quickstart", "--dir", tmp_path / "out", "--source", write_book(tmp_path / "my book.txt")]
+    terminal = pexpect.spawn(
+        sys.executable, list(map(str, flags)), encoding="utf-8", timeout=300, env=os.environ | TERMINAL
+    )
+    for verb in ("data", "tokenizer", "pack", "pretrain", "sft", "chat"):
+        terminal.expect_exact(f"$ nanochat {verb} ")
+    terminal.expect("you>")
+    terminal.send("/exit\r")
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == 0 and len(ModelFolder.open(tmp_path / "out/sft/model").tokenizer.encode(" zyzzyva")) == 1
+
+
 def test_a_model_continues_on_new_text_with_its_own_tokenizer(trained_workspace, tmp_path):
     start, workspace = trained_workspace / "base/model", tmp_path / "out"
     in_process("data", "--dir", workspace, "--source", write_book(tmp_path / "book.txt"))
@@ -260,9 +281,6 @@ def test_sft_learns_the_users_reply_and_the_model_folder_stands_alone(workspace,
     chat.sendeof()
     chat.expect(pexpect.EOF)
     assert chat.wait() == 0
-
-
-TERMINAL = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
 
 
 def test_on_a_terminal_the_display_is_live(workspace):

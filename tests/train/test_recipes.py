@@ -5,6 +5,7 @@ from dev.h100_trace import recipe_plan, trace_step
 from nanochat.commands.pretrain_flags import Plan
 from nanochat.commands.verbs import parse_flags
 from nanochat.model.gpt import GPT
+from nanochat.train.groups import Rates
 from nanochat.train.schedule import FinetuneSchedule, PretrainSchedule
 
 
@@ -67,3 +68,18 @@ def test_a_d22_step_traces_as_on_eight_h100s(compiled):
 @pytest.mark.parametrize(("reduce_in_bf16", "share"), [(False, 0.85), (True, 0.66)])
 def test_d24_moves_fewer_bytes_than_upstreams(reduce_in_bf16, share):
     assert 0.95 * share < sum(trace_step("d24", False, reduce_in_bf16).traffic.values()) / 8.46e9 <= share
+
+
+def test_only_small_batches_get_other_defaults_and_a_given_flag_keeps_its_meaning():
+    def plan(batch, *flags):
+        config = parse_flags("pretrain", [f"--total-batch-size={batch}", "--depth=4", "--num-iterations=400", *flags]).resolved()
+        return Plan.derive(config, config.model_config(8192, 512), 512)
+
+    for batch in (2**17, 2**20):
+        assert (plan(batch).rates, plan(batch).schedule.warmup_steps) == (Rates(0.008, 0.3, 0.5, 0.02, 0.28), 40)
+    assert plan(2**17 - 512).rates.matrix_lr == pytest.approx(0.02, rel=0.01)
+    small, given = plan(4096), plan(4096, "--matrix-lr=0.02", "--weight-decay=0", "--warmup-steps=0")
+    assert small.rates.matrix_lr * small.horizon.batch_scale == pytest.approx(0.025)
+    assert plan(4096, "--num-iterations=1600").rates.matrix_lr == pytest.approx(small.rates.matrix_lr / 2)
+    assert (given.rates.matrix_lr, given.rates.weight_decay, given.schedule.warmup_steps) == (0.02, 0, 0)
+    assert given.horizon == small.horizon and given.rates.embedding_lr == small.rates.embedding_lr > 0.3
