@@ -189,7 +189,7 @@ class Bench:
             replies = engine.generate([Request(prompt, NEW_TOKENS) for prompt in prompts])
             return sum(map(len, replies)) / (time.perf_counter() - began)
 
-        report = {}
+        report: Report = {}
         for depth in (4, 12):
             model, kernels = load_for_inference(self.model(depth), self.world, getattr(torch, self.dtype), compile=True)
             report[f"decode{depth}"] = speed(Engine(model, self.tokenizer, kernels, fixed_shapes=True), 1)
@@ -198,7 +198,7 @@ class Bench:
         return report | {"decode16": speed(plain, 16)}
 
     def peer_decode(self) -> Report:
-        report = {}
+        report: Report = {}
         for depth in (4, 12):
             speed = self.ask_with_model("decode", self.model(depth), prompts=self.prompts(1), tokens=NEW_TOKENS)[
                 "speed"

@@ -9,7 +9,7 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.commands.flags import DeviceFlags, SamplingFlags
 from nanochat.inference.engine import Engine
-from nanochat.model.gpt import GPT
+from nanochat.model.gpt import GPT, Linear
 from nanochat.model.kernels import Kernels
 from nanochat.model.probe import choose_kernels
 from nanochat.runtime.console import first_line
@@ -42,6 +42,9 @@ def load_for_inference(
     folder: ModelFolder, world: World, dtype: torch.dtype, compile: bool = False
 ) -> tuple[GPT, Kernels]:
     model = folder.load(world.device, dtype).requires_grad_(False)
+    if world.device.type == "cpu":  # its library multiplies a few rows faster by weights stored column by column
+        for layer in (module for module in model.modules() if isinstance(module, Linear)):
+            layer.weight.data = layer.weight.t().contiguous().t()
     return model, choose_kernels(world, dtype, folder.config.head_dim, compile=compile)
 
 

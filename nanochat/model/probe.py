@@ -140,6 +140,9 @@ def choose_kernels(
     def try_compiler() -> None:
         if device.type == "mps":
             raise NotImplementedError("its support for Apple's GPUs is still a prototype")
+        if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+            # Spares inductor's own slow trial builds. Every compiler knows AVX2, and our trial follows.
+            importlib.import_module("torch._inductor.config").cpp.vec_isa_ok = True
         compare(make_compiler()(lambda x: x * x.sin()), lambda x: x * x.sin(), [(64,)], device, dtype)
 
     def try_fp8() -> None:

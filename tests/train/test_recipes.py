@@ -72,7 +72,9 @@ def test_d24_moves_fewer_bytes_than_upstreams(reduce_in_bf16, share):
 
 def test_only_small_batches_get_other_defaults_and_a_given_flag_keeps_its_meaning():
     def plan(batch, *flags):
-        config = parse_flags("pretrain", [f"--total-batch-size={batch}", "--depth=4", "--num-iterations=400", *flags]).resolved()
+        config = parse_flags(
+            "pretrain", [f"--total-batch-size={batch}", "--depth=4", "--num-iterations=400", *flags]
+        ).resolved()
         return Plan.derive(config, config.model_config(8192, 512), 512)
 
     for batch in (2**17, 2**20):
