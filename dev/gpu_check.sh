@@ -3,4 +3,5 @@
 # It installs nothing: the python3 on the PATH needs torch, numpy and safetensors. Flags: --help.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True # as the nanochat command sets it
 PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1 exec python3 -m dev.gpu_check "$@"

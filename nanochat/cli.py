@@ -18,6 +18,8 @@ def main(arguments: list[str] | None = None) -> None:
     if verb not in VERBS:
         print(f"error: there is no verb {verb!r}.\n\n{usage()}", file=sys.stderr)
         sys.exit(2)
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # before torch loads: a nearly full GPU must not fragment
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
         run_verb(verb, flags)
     except RunError as error:

@@ -1,6 +1,5 @@
 """From the device flags to a world and a precision: the first thing that every verb with a model does."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,8 +24,6 @@ def open_machine(
     stall_seconds: float = STALL_SECONDS,
     memory_remedy: str = "Close other programs that use the GPU, or pass --device-type cpu.",
 ) -> Iterator[tuple[World, torch.dtype]]:
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # a nearly full GPU must not lose memory to fragmentation
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     device = choose_device(flags.device_type)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and prompts have many
     try:

@@ -89,7 +89,12 @@ class Engine:
         self, model: GPT, tokenizer: Tokenizer, kernels: Kernels, max_rows: int = 32, fixed_shapes: bool = False
     ) -> None:
         """`fixed_shapes` compiles the decoding step, if `kernels` compile, and replays it on a GPU."""
-        self.model, self.tokenizer, self.kernels = model, tokenizer, kernels
+        self.model, self.tokenizer, self.kernels, self.compile = (
+            model,
+            tokenizer,
+            kernels.for_inference(),
+            kernels.compile,
+        )
         self.max_rows, self.fixed_shapes = max_rows, fixed_shapes
         self.burst = 1 if model.device.type == "cpu" else 8  # steps between looks at the tokens
 
@@ -110,7 +115,7 @@ class Engine:
         if self.fixed_shapes:
             capacity = round_up(capacity, 256)  # each new size would compile again
         cache = KVCache.empty(self.model.config, rows, capacity, self.model.device, self.model.dtype)
-        fixed = try_fixed_step(self.model, cache, self.kernels.compile) if self.fixed_shapes else None
+        fixed = try_fixed_step(self.model, cache, self.compile) if self.fixed_shapes else None
         self.fixed_shapes = fixed is not None
 
         running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token
@@ -118,9 +123,7 @@ class Engine:
             while waiting and len(running) < rows:
                 running.append(waiting.popleft())
                 if earlier := running[-1].tokens[:-1]:
-                    self.model.hidden(
-                        self._send([earlier]), self.kernels.for_inference(), cache.view(len(running) - 1, [0])
-                    )
+                    self.model.hidden(self._send([earlier]), self.kernels, cache.view(len(running) - 1, [0]))
             for reply, burst in zip(running, self._decode(running, cache, fixed), strict=True):
                 yield from reply.accept(burst)
             self._retire(running, cache)
@@ -144,7 +147,7 @@ class Engine:
             if fixed:
                 logits = fixed(tokens, self._send([length + step for length in lengths]))
             else:
-                logits = self.model(tokens, self.kernels.for_inference(), view)[:, 0]
+                logits = self.model(tokens, self.kernels, view)[:, 0]
             tokens = forced[:, step].where(forced[:, step] != FREE, sample(logits, draws[:, step]))[:, None]
             made.append(tokens)
         return torch.cat(made, dim=1).tolist()

@@ -35,7 +35,7 @@ def rms(x: Tensor, scale: Tensor | None = None) -> Tensor:
 
 def rotation(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Rotation:
     """Each pair of channels turns at its own speed, so q·k depends only on how far apart they are."""
-    speeds = 1 / 100_000 ** (torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
+    speeds = 1 / torch.pow(100_000, torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
     angles = positions[:, :, None, None] * speeds
     return angles.cos().to(dtype), angles.sin().to(dtype)
 

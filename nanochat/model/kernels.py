@@ -39,8 +39,9 @@ class Kernels:
         return replace(self, fp8=False)
 
     def for_inference(self) -> "Kernels":
-        """Prompts come in every length, and each new one would compile again."""
-        return replace(self, fp8=False, compile=uncompiled)
+        """Prompts come in every length: each would compile again, and what was timed on rows may not suit it."""
+        usual = next(iter(self.attentions.values()), self.attention)
+        return replace(self, attention=usual, fp8=False, compile=uncompiled)
 
 
 PLAIN = Kernels()

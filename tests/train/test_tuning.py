@@ -67,3 +67,8 @@ def test_kernels_chosen_by_window_trace_without_a_break():
     for window in (8, 64):
         (gradient,) = torch.autograd.grad(attention(q, q * 2, q * 3, window).sum(), q)
         assert gradient.shape == q.shape
+
+
+def test_prompts_do_not_get_the_kernel_that_was_timed_on_rows():
+    kernels = replace(FAST, attention=cudnn_attention, attentions={"usual": sdpa_attention, "cuDNN": cudnn_attention})
+    assert (kernels.for_inference().attention, kernels.for_validation().attention) == (sdpa_attention, cudnn_attention)
