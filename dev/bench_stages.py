@@ -27,7 +27,8 @@ from nanochat.data.rows import PackedCorpus
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.core import evaluate_core
 from nanochat.evals.fast_scoring import choose_scorer
-from nanochat.inference.engine import Engine, Request
+from nanochat.inference.engine import Engine
+from nanochat.inference.reply import Request
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
 from nanochat.runtime.metrics import read_metrics

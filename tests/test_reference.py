@@ -11,7 +11,8 @@ from nanochat.checkpoint import ModelFolder
 from nanochat.commands.pretrain_flags import Plan
 from nanochat.commands.upstream import BLOCK_NAMES, NAMES, convert_weights
 from nanochat.commands.verbs import parse_flags
-from nanochat.inference.engine import Engine, Request, plain_greedy
+from nanochat.inference.engine import Engine, plain_greedy
+from nanochat.inference.reply import Request
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import PLAIN, uncompiled
 from nanochat.model.probe import choose_kernels

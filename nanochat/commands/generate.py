@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nanochat.commands.flags import SamplingFlags
 from nanochat.commands.machine import open_engine
 from nanochat.inference.dialogue import readable
-from nanochat.inference.engine import Request
+from nanochat.inference.reply import Request
 from nanochat.runtime.console import print_stream
 
 

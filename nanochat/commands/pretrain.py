@@ -17,7 +17,8 @@ from nanochat.evals.bundle import Bundle, open_bundle
 from nanochat.evals.core import evaluate_core
 from nanochat.evals.fast_scoring import choose_scorer
 from nanochat.inference.dialogue import readable
-from nanochat.inference.engine import Engine, Request
+from nanochat.inference.engine import Engine
+from nanochat.inference.reply import Request
 from nanochat.model.gpt import GPT
 from nanochat.runtime.console import duration, printable, say
 from nanochat.runtime.errors import RunError, UserError, require

@@ -6,16 +6,24 @@ from typing import Any
 
 VERBS = {
     "quickstart": "run every stage at laptop size, then chat",
+    "doctor": "check this machine before paying for a run",
+    "plan": "estimate the size, time and price of a run",
     "data": "gather text into a corpus",
     "tokenizer": "train a tokenizer on the corpus",
     "pack": "tokenize the corpus and pack it into rows",
     "fetch": "download what evaluation and fine-tuning will need",
     "pretrain": "train a model on the rows",
     "sft": "fine-tune a model on conversations",
-    "eval": "score a model: CORE or bits per byte",
+    "rl": "improve a chat model by rewarding its right answers",
+    "eval": "score a model: CORE, bits per byte or the chat tasks",
     "generate": "continue a text",
     "chat": "talk to a model in the terminal",
+    "serve": "offer a model as a chat page and as the OpenAI API",
     "import": "convert a checkpoint of karpathy/nanochat",
+    "export": "write a model as a folder for transformers",
+    "report": "sum up a workspace in one HTML page",
+    "compare": "test whether one set of flags trains better than another",
+    "sweep": "train many sizes, and fit scaling laws",
 }
 MODULES = {"eval": "evaluate", "import": "convert"}  # names that Python has taken
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from nanochat.inference.engine import Engine, Request
+from nanochat.inference.engine import Engine
+from nanochat.inference.reply import Request
 from nanochat.runtime.console import say
 from nanochat.tokenizer.bpe import TextStream, Tokenizer
 from nanochat.tokenizer.chat import render_question

@@ -5,25 +5,22 @@ Decoding is bound by reading the weights, so a batch costs little more than one 
 share it, and a waiting one takes the row of one that has ended. The twin is `plain_greedy`.
 """
 
-import random
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanochat.inference.sampling import Sampler
-from nanochat.inference.tools import ToolWatcher
+from nanochat.inference.reply import FREE, Reply, Request, Token
+from nanochat.inference.sampling import Odds, Sampler, odds_of
 from nanochat.model.cache import KVCache
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
-from nanochat.model.replay import FixedStep, try_fixed_step
+from nanochat.model.replay import try_fixed_step
 from nanochat.tokenizer.bpe import Tokenizer
-
-FREE = -1  # no token is forced here
 
 
 @torch.no_grad()
@@ -35,66 +32,13 @@ def plain_greedy(model: GPT, prompt: list[int], count: int) -> list[int]:
     return tokens[len(prompt) :]
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    max_tokens: int  # the calculator's count too
-    temperature: float = 0.0
-    top_k: int | None = None
-    seed: int = 0
-
-
-class Token(NamedTuple):
-    request: int  # its index
-    id: int  # `assistant_end` or `bos` ends a reply, and is its last token
-    forced: bool  # written by the calculator, not the model
-
-
-class Reply:
-    """One request while it runs."""
-
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
-        self.index, self.request, self.tokens = index, request, list(request.prompt)
-        self.left = request.max_tokens
-        self._random, self._draws = random.Random(request.seed), deque[float]()
-        self._tools, self._forced = ToolWatcher(tokenizer), deque[int]()
-        self._endings = tokenizer.assistant_end, tokenizer.bos
-
-    def draws(self, count: int) -> list[float]:
-        """For the next tokens. Each keeps its draw until it is accepted, so bursts do not change a reply."""
-        self._draws.extend(self._random.random() for _ in range(count - len(self._draws)))
-        return list(self._draws)[:count]
-
-    def forced(self, count: int) -> list[int]:
-        return [*self._forced, *[FREE] * count][:count]
-
-    def accept(self, burst: list[int]) -> Iterator[Token]:
-        """Up to the reply's end, or to a finished call: what follows that did not know the result."""
-        for token in burst:
-            forced = bool(self._forced)
-            if forced:
-                self._forced.popleft()
-            self._draws.popleft()
-            self.tokens.append(token)
-            self.left = 0 if token in self._endings else self.left - 1
-            yield Token(self.index, token, forced)
-            result = self._tools.push(token)
-            self._forced.extend(result)
-            if result or not self.left:
-                return
-
-
 class Engine:
     def __init__(
         self, model: GPT, tokenizer: Tokenizer, kernels: Kernels, max_rows: int = 32, fixed_shapes: bool = False
     ) -> None:
         """`fixed_shapes` compiles the decoding step, if `kernels` compile, and replays it on a GPU."""
-        self.model, self.tokenizer, self.kernels, self.compile = (
-            model,
-            tokenizer,
-            kernels.for_inference(),
-            kernels.compile,
-        )
+        self.model, self.tokenizer = model, tokenizer
+        self.kernels, self.compile = kernels.for_inference(), kernels.compile
         self.max_rows, self.fixed_shapes = max_rows, fixed_shapes
         self.burst = 1 if model.device.type == "cpu" else 8  # steps between looks at the tokens
 
@@ -105,59 +49,106 @@ class Engine:
             replies[token.request].append(token.id)
         return replies
 
-    @torch.no_grad()
     def stream(self, requests: Sequence[Request]) -> Iterator[Token]:
         """Tokens as they are made, with the requests interleaved."""
-        waiting = deque(Reply(i, request, self.tokenizer) for i, request in enumerate(requests) if request.max_tokens)
-        if not waiting:
+        if not requests:
             return
-        rows, capacity = min(self.max_rows, len(waiting)), max(len(reply.tokens) + reply.left for reply in waiting)
-        if self.fixed_shapes:
-            capacity = round_up(capacity, 256)  # each new size would compile again
-        cache = KVCache.empty(self.model.config, rows, capacity, self.model.device, self.model.dtype)
-        fixed = try_fixed_step(self.model, cache, self.compile) if self.fixed_shapes else None
-        self.fixed_shapes = fixed is not None
+        capacity = max(len(request.prompt) + request.max_tokens for request in requests)
+        scheduler = Scheduler(self, min(self.max_rows, len(requests)), capacity)
+        for request in requests:
+            scheduler.add(request)
+        while scheduler.busy:
+            yield from scheduler.step()
 
-        running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token
-        while waiting or running:
-            while waiting and len(running) < rows:
-                running.append(waiting.popleft())
-                if earlier := running[-1].tokens[:-1]:
-                    self.model.hidden(self._send([earlier]), self.kernels, cache.view(len(running) - 1, [0]))
-            for reply, burst in zip(running, self._decode(running, cache, fixed), strict=True):
-                yield from reply.accept(burst)
-            self._retire(running, cache)
 
-    def _send(self, values: list[Any]) -> Tensor:
-        return torch.tensor(values).to(self.model.device, non_blocking=True)
+class Scheduler:
+    """One cache, and the requests that take turns in its rows. They may come and go between any two steps."""
 
-    def _decode(self, running: list[Reply], cache: KVCache, fixed: FixedStep | None) -> list[list[int]]:
+    @torch.no_grad()
+    def __init__(self, engine: Engine, rows: int, capacity: int) -> None:
+        """`capacity` bounds a prompt and its reply together."""
+        self.engine, self.model, self.rows = engine, engine.model, rows
+        self.capacity = round_up(capacity, 256) if engine.fixed_shapes else capacity  # each size compiles anew
+        self.cache = KVCache.empty(self.model.config, rows, self.capacity, self.model.device, self.model.dtype)
+        self.fixed = try_fixed_step(self.model, self.cache, engine.compile) if engine.fixed_shapes else None
+        engine.fixed_shapes = self.fixed is not None
+        self.waiting = deque[Reply]()
+        self.running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token
+        self._numbers = itertools.count()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, request: Request) -> int:
+        """Returns the number that its tokens will carry."""
+        assert 0 < len(request.prompt) <= self.capacity - request.max_tokens
+        reply = Reply(next(self._numbers), request, self.engine.tokenizer)
+        if reply.left:
+            self.waiting.append(reply)
+        return reply.number
+
+    def cancel(self, number: int) -> None:
+        self.waiting = deque(reply for reply in self.waiting if reply.number != number)
+        for reply in self.running:
+            if reply.number == number:
+                reply.left = 0
+        self._retire()
+
+    @torch.no_grad()
+    def step(self) -> list[Token]:
+        while self.waiting and len(self.running) < self.rows:
+            self._admit(self.waiting.popleft())
+        tokens = list(self._decode())
+        self._retire()
+        return tokens
+
+    def _admit(self, reply: Reply) -> None:
+        row, earlier = len(self.running), reply.tokens[:-1]
+        prompts = [other.request.prompt for other in self.running]
+        if reply.tokens in prompts:  # several samples of one prompt share its prefill
+            self.cache.copy_row(prompts.index(reply.tokens), row, len(earlier))
+        elif earlier:
+            self.model.hidden(self._send([earlier]), self.engine.kernels, self.cache.view(row, [0]))
+        self.running.append(reply)
+
+    def _decode(self) -> Iterator[Token]:
         """A burst of tokens for each row. They feed back on the device, and the host waits only at the end."""
-        steps = min(self.burst, *(reply.left for reply in running))
-        temperatures = [reply.request.temperature for reply in running]
-        top_ks = [reply.request.top_k for reply in running]
-        sample = Sampler(temperatures, top_ks, self.model.config.vocab_size, self.model.device)
+        running, model = self.running, self.model
+        steps = min(self.engine.burst, *(reply.left for reply in running))
+        settings = [(reply.request.temperature, reply.request.top_k, reply.request.top_p) for reply in running]
+        temperatures, top_ks, top_ps = map(list, zip(*settings, strict=True))
+        sample = Sampler(temperatures, top_ks, top_ps, model.config.vocab_size, model.device)
         draws = self._send([reply.draws(steps) for reply in running])  # (B, steps)
         forced = self._send([reply.forced(steps) for reply in running])
         tokens = self._send([reply.tokens[-1:] for reply in running])  # (B, 1)
         lengths = [len(reply.tokens) - 1 for reply in running]
-        view = None if fixed else cache.view(0, lengths)
-        made = []
+        view = None if self.fixed else self.cache.view(0, lengths)
+        made, seen = [], []
         for step in range(steps):
-            if fixed:
-                logits = fixed(tokens, self._send([length + step for length in lengths]))
+            if self.fixed:
+                logits = self.fixed(tokens, self._send([length + step for length in lengths]))
             else:
-                logits = self.model(tokens, self.kernels, view)[:, 0]
+                logits = model(tokens, self.engine.kernels, view)[:, 0]
             tokens = forced[:, step].where(forced[:, step] != FREE, sample(logits, draws[:, step]))[:, None]
             made.append(tokens)
-        return torch.cat(made, dim=1).tolist()
+            seen.append(logits)
+        bursts = torch.cat(made, dim=1)  # (B, steps)
+        for row, (reply, burst) in enumerate(zip(running, bursts.tolist(), strict=True)):
+            odds: Sequence[Odds | None] = [None] * steps
+            if reply.request.alternatives is not None:
+                odds = odds_of(torch.stack([logits[row] for logits in seen]), bursts[row], reply.request.alternatives)
+            yield from reply.accept(burst, odds)
 
-    @staticmethod
-    def _retire(running: list[Reply], cache: KVCache) -> None:
+    def _retire(self) -> None:
         """Move the last row into each gap, so that the live rows stay one slice of the cache."""
+        running = self.running
         for row in reversed(range(len(running))):
             if not running[row].left:
                 last = running.pop()
                 if row < len(running):
-                    cache.copy_row(len(running), row, len(last.tokens))
+                    self.cache.copy_row(len(running), row, len(last.tokens))
                     running[row] = last
+
+    def _send(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values).to(self.model.device, non_blocking=True)

@@ -44,7 +44,7 @@ def try_fixed_step(model: GPT, cache: KVCache, compile: Compiler) -> FixedStep |
     """If it gives the logits of a plain forward pass."""
     try:
         step, tokens = fixed_step(model, cache, compile), torch.arange(3, device=model.device)[None]
-        logits = torch.stack([step(tokens[:, t, None], tokens[:, t]).clone() for t in range(3)], dim=1)
+        logits = torch.stack([step(tokens[:, t, None], tokens[:, t]) for t in range(3)], dim=1)
         require_agreement(logits, model(tokens), TOLERANCE[model.dtype])
         return step
     except Exception as error:
@@ -53,7 +53,7 @@ def try_fixed_step(model: GPT, cache: KVCache, compile: Compiler) -> FixedStep |
 
 
 def recorded(step: FixedStep, tokens: Tensor, lengths: Tensor) -> FixedStep:
-    """A graph reads and writes fixed addresses: inputs are copied in, and the next replay overwrites the output."""
+    """A graph reads and writes fixed addresses: inputs are copied in, and the output is copied out."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # compiling and the libraries' first allocations must not be recorded
@@ -67,6 +67,6 @@ def recorded(step: FixedStep, tokens: Tensor, lengths: Tensor) -> FixedStep:
         tokens.copy_(new_tokens)
         lengths.copy_(new_lengths)
         graph.replay()
-        return logits
+        return logits.clone()
 
     return replay

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from nanochat.inference.dialogue import Dialogue, readable
-from nanochat.inference.engine import Engine, Request, plain_greedy
+from nanochat.inference.engine import Engine, Scheduler, plain_greedy
+from nanochat.inference.reply import Request
 from nanochat.inference.sampling import Sampler
 from nanochat.model.kernels import make_compiler
 from nanochat.runtime.console import print_stream
@@ -78,13 +79,56 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(model):
     assert engine.generate([Request([1, 2], 20, 1.0, None, 7)]) != engine.generate(requests[:1])
 
 
+def test_requests_come_and_go_between_steps(model):
+    scheduler, heard = Scheduler(Engine(model, BYTES, FAST), rows=2, capacity=40), {0: [], 1: [], 2: [], 3: []}
+
+    def step():
+        for token in scheduler.step():
+            heard[token.request].append((token.id, token.last))
+
+    prompts = [1, 2, 3], [9, 8], [5], [9, 8]  # the last is prefilled from the second's row
+    scheduler.add(Request(prompts[0], 30))
+    step()
+    assert [scheduler.add(Request(prompt, 6)) for prompt in prompts[1:]] == [1, 2, 3]
+    step()
+    scheduler.cancel(0)
+    scheduler.cancel(2)
+    assert len(scheduler.running) == len(scheduler.waiting) == 1
+    while scheduler.busy:
+        step()
+    assert heard[1] == heard[3] == list(zip(plain_greedy(model, [9, 8], 6), [False] * 5 + [True], strict=True))
+    assert len(heard[0]) == 2 and not heard[2]
+
+
+@pytest.mark.parametrize("burst", [1, 4])
+def test_a_tokens_odds_are_the_models_own(model, burst):
+    engine = Engine(model, BYTES, FAST)
+    engine.burst = burst
+    tokens = list(engine.stream([Request([7], 6), Request([1, 2], 6, 2.0, alternatives=3)]))
+    assert all(token.odds is None for token in tokens if token.request == 0)
+    tokens = [token for token in tokens if token.request == 1]
+    truth = model(torch.tensor([[1, 2, *(token.id for token in tokens)]]))[0, 1:-1].log_softmax(-1).detach()
+    for token, row in zip(tokens, truth, strict=True):
+        assert token.odds.chosen == pytest.approx(float(row[token.id]), abs=1e-4)
+        assert [other for other, _ in token.odds.likeliest] == row.topk(3).indices.tolist()
+
+
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "shares"),
-    [(1.0, None, [1, 4, 2, 3]), (0.5, None, [1, 16, 4, 9]), (1.0, 2, [0, 4, 0, 3]), (0.0, 9, [0, 1, 0, 0])],
+    ("temperature", "top_k", "top_p", "shares"),
+    [
+        (1.0, None, 1.0, [1, 4, 2, 3]),
+        (0.5, None, 1.0, [1, 16, 4, 9]),
+        (1.0, 2, 1.0, [0, 4, 0, 3]),
+        (0.0, 9, 1.0, [0, 1, 0, 0]),
+        (1.0, None, 0.75, [0, 4, 2, 3]),
+        (1.0, None, 0.65, [0, 4, 0, 3]),
+        (1.0, None, 0.0, [0, 1, 0, 0]),
+    ],
 )
-def test_sampling_follows_temperature_and_top_k(temperature, top_k, shares):
+def test_sampling_follows_temperature_top_k_and_top_p(temperature, top_k, top_p, shares):
     logits, draws = (torch.tensor([1.0, 4, 2, 3]).log().expand(1000, 4), [(i + 0.5) / 1000 for i in range(1000)])
-    counts = Counter(Sampler([temperature] * 1000, [top_k] * 1000, 4, CPU)(logits, torch.tensor(draws)).tolist())
+    sample = Sampler([temperature] * 1000, [top_k] * 1000, [top_p] * 1000, 4, CPU)
+    counts = Counter(sample(logits, torch.tensor(draws)).tolist())
     assert [counts[token] for token in range(4)] == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
 
 

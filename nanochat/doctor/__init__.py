@@ -1,0 +1,1 @@
+"""Checking a machine before paying for a run on it."""

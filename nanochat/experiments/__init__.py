@@ -1,0 +1,1 @@
+"""Many small runs: A/B tests and scaling sweeps."""

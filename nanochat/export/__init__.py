@@ -1,0 +1,1 @@
+"""A model folder for transformers, with its own model code."""
