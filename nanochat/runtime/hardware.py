@@ -8,20 +8,7 @@ import sys
 import torch
 
 from nanochat.runtime.errors import UserError, require
-
-# Published dense bf16 peaks in TFLOP/s, by part of the GPU's name. The first match counts.
-PEAK_TFLOPS = {
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "B200": 2250,
-    "L40S": 362,
-    "RTX 5090": 209.5,
-    "RTX 4090": 165,
-    "RTX 3090": 71,
-}
+from nanochat.runtime.peaks import recognise_gpu
 
 
 def nvidia_gpu_is_present() -> bool:
@@ -66,8 +53,8 @@ def cpu_is_fast_at_bf16() -> bool:
 
 def peak_flops(device: torch.device) -> float | None:
     """The bf16 peak even when fp8 is on, so that utilisation compares between runs."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak * 1e12 for part, peak in PEAK_TFLOPS.items() if part in name), None)
+    gpu = recognise_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return gpu.peak_flops if gpu else None
 
 
 def usable_memory(device: torch.device) -> int:
