@@ -55,7 +55,8 @@ case $build in
       install --torch-backend=cpu "$torch" 2>/dev/null || install "$torch" ;;
   *) install --torch-backend="$build" "$torch" ;;
 esac
-install --editable "$project"
+# Unlike pip, uv leaves bytecode to the first import: on every rank at once, or on every start where it cannot be kept.
+install --compile-bytecode --editable "$project"
 
 if [ -n "$driver" ] && ! command -v g++ >/dev/null; then
   echo "warning: no C++ compiler, so training will be uncompiled and much slower. Install build-essential." >&2
