@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from nanochat.tasks.identity import casually, small_talk
-from nanochat.tasks.task import GeneratedTask, calculated_reply, exchange, split_of
+from nanochat.tasks.task import GeneratedTask, Problem, calculated_reply, exchange, number_problem, split_of
 from nanochat.tokenizer.chat import Conversation
 
 SIZES = {"train": 20_000, "test": 1000}
@@ -53,6 +53,10 @@ LEAD_INS = ("The answer is", "The result is", "That is", "It is")
 def load(split: str, task_data: Path | None) -> GeneratedTask:
     random = Random(f"arithmetic/{split}")
     return GeneratedTask([_conversation(random, split) for _ in range(SIZES[split])])
+
+
+def problems(split: str, task_data: Path | None) -> list[Problem]:
+    return [number_problem(question, reply) for question, reply in load(split, task_data).last_exchanges().items()]
 
 
 def _conversation(random: Random, split: str) -> Conversation:

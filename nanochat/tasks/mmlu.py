@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from nanochat.tasks.multiple_choice import solved
+from nanochat.tasks.multiple_choice import choice_problem
 from nanochat.tasks.table import Row, TableTask, locate
+from nanochat.tasks.task import Problem, exchange
 from nanochat.tokenizer.chat import Conversation
 
 SPLITS = ("auxiliary_train", "validation", "dev", "test")
@@ -14,5 +15,14 @@ def load(split: str, task_data: Path | None) -> TableTask:
     return TableTask("mmlu", files, ("question", "choices", "answer"), conversation)
 
 
+def problems(split: str, task_data: Path | None) -> list[Problem]:
+    return list(load(split, task_data).each(problem))
+
+
+def problem(row: Row) -> Problem:
+    return choice_problem(row["question"], row["choices"], row["answer"])
+
+
 def conversation(row: Row) -> Conversation:
-    return solved(row["question"], row["choices"], row["answer"])
+    asked = problem(row)
+    return exchange(asked.question, asked.solution)

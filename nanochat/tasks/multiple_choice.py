@@ -12,8 +12,7 @@ comes before it, because " B" and "B" are different tokens, and the reply should
 from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
 
-from nanochat.tasks.task import exchange
-from nanochat.tokenizer.chat import Conversation
+from nanochat.tasks.task import Problem, exact_problem
 
 
 def ask(question: str, options: Sequence[str]) -> str:
@@ -21,7 +20,7 @@ def ask(question: str, options: Sequence[str]) -> str:
     return f"{question}\n{listed}Answer with the letter alone."
 
 
-def solved(question: str, options: Sequence[str], right: int) -> Conversation:
+def choice_problem(question: str, options: Sequence[str], right: int) -> Problem:
     if not 0 <= right < len(options) <= len(LETTERS):
         raise ValueError(f"its answer is number {right} of {len(options)} options")
-    return exchange(ask(question, options), LETTERS[right])
+    return exact_problem(ask(question, options), LETTERS[right], LETTERS[: len(options)])

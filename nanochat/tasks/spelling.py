@@ -13,7 +13,16 @@ from random import Random
 from string import ascii_lowercase
 
 from nanochat.tasks.identity import casually, small_talk
-from nanochat.tasks.task import GeneratedTask, calculated_reply, exchange, split_of
+from nanochat.tasks.task import (
+    GeneratedTask,
+    Problem,
+    calculated_reply,
+    exact_problem,
+    exchange,
+    number_problem,
+    said,
+    split_of,
+)
 from nanochat.tokenizer.chat import Conversation
 
 SIZES = {"train": 10_000, "test": 500}
@@ -47,6 +56,13 @@ def load(split: str, task_data: Path | None) -> GeneratedTask:
     random = Random(f"spelling/{split}")
     words = [word for word in _words() if split_of(word) == split]
     return GeneratedTask([_conversation(random, words) for _ in range(SIZES[split])])
+
+
+def problems(split: str, task_data: Path | None) -> list[Problem]:
+    return [
+        number_problem(question, reply) if reply[0]["type"] == "python" else exact_problem(question, said(reply))
+        for question, reply in load(split, task_data).last_exchanges().items()
+    ]
 
 
 def _words() -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nanochat.runtime.console import first_line, say
 from nanochat.runtime.errors import UserError, require
@@ -14,6 +14,7 @@ from nanochat.runtime.files import file_sha256, fingerprint
 from nanochat.tokenizer.chat import Conversation
 
 Row = dict[str, Any]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,20 @@ class TableTask:
                     yield from batch.to_pylist()
 
     def conversations(self) -> Iterator[Conversation]:
+        return self.each(self.convert)
+
+    def each(self, convert: Callable[[Row], Item]) -> Iterator[Item]:
         """Public data holds odd rows, and one of those is no reason to end a paid run."""
         skipped, reason = 0, ""
         for row in self.rows():
             try:
                 if None in row.values():
                     raise ValueError("a field is empty")
-                conversation = self.convert(row)
+                item = convert(row)
             except ValueError as error:
                 skipped, reason = skipped + 1, reason or str(error)
                 continue
-            yield conversation
+            yield item
         if skipped:
             say(f"{self.name}: skipped {skipped:,} rows; the first because {reason}.")
 

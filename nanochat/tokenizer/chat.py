@@ -7,13 +7,16 @@
 The calculator's output is not learned: at inference the engine writes it, not the model.
 """
 
+from collections.abc import Iterable
 from typing import Literal, TypedDict
 
 from nanochat.tokenizer.bpe import Tokenizer
 
+PartType = Literal["text", "python", "python_output"]
+
 
 class Part(TypedDict):
-    type: Literal["text", "python", "python_output"]
+    type: PartType
     text: str
 
 
@@ -76,3 +79,21 @@ def render(tokenizer: Tokenizer, conversation: Conversation) -> tuple[list[int],
 def render_question(tokenizer: Tokenizer, text: str) -> list[int]:
     """A user's turn, and the token after which the assistant speaks."""
     return [tokenizer.user_start, *tokenizer.encode(text), tokenizer.user_end, tokenizer.assistant_start]
+
+
+def parse_reply(tokenizer: Tokenizer, tokens: Iterable[int]) -> list[Part]:
+    """The inverse of `render` for one reply. A model may write anything, so nothing is an error: a call that
+    is never closed is still a call, and a special token that is out of place is dropped."""
+    opens: dict[int, PartType] = {tokenizer.python_start: "python", tokenizer.output_start: "python_output"}
+    closes: dict[int, PartType] = {tokenizer.python_end: "python", tokenizer.output_end: "python_output"}
+    runs: list[tuple[PartType, list[int]]] = [("text", [])]
+    for token in tokens:
+        if token in (tokenizer.assistant_end, tokenizer.bos):
+            break
+        if token in opens:
+            runs.append((opens[token], []))
+        elif closes.get(token) == runs[-1][0]:
+            runs.append(("text", []))
+        elif not tokenizer.is_special(token):
+            runs[-1][1].append(token)
+    return [{"type": kind, "text": tokenizer.decode(ids)} for kind, ids in runs if ids or kind != "text"]

@@ -1,0 +1,109 @@
+"""Running a program that a model wrote, so that its mistakes cost one wrong answer and nothing more.
+
+It gets a process of its own, a scratch folder and an empty environment. `confined.py` sets limits from the
+inside, and we watch from the outside. An exit code of 0 proves nothing, since the program may leave before
+its tests run. So it passes only if the child, after the last line, hands back a random word that we gave it.
+
+This guards against accidents. It is no defence against a program that is written to get out.
+"""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from nanochat.runtime.errors import require
+
+CHILD = Path(__file__).with_name("confined.py")
+LOOK_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpu_seconds: int = 3  # a busy machine does not use these up, so it does not change a score
+    wall_seconds: float = 15  # for a program that sleeps
+    memory_bytes: int = 2**29
+    output_bytes: int = 2**20  # of what it prints, and of each file that it writes
+
+
+LIMITS = Limits()
+
+
+class Outcome(NamedTuple):
+    passed: bool  # it ran to its end within the limits
+    reason: str  # why not
+
+
+def run_program(source: str, limits: Limits = LIMITS) -> Outcome:
+    """Any thread may call this."""
+    require(os.name == "posix", "Generated code can be limited only on Linux and macOS. Leave HumanEval out.")
+    word = secrets.token_hex(16)
+    with (
+        tempfile.TemporaryDirectory(prefix="nanochat-", ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryFile() as orders,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as verdict,
+    ):
+        orders.write(
+            json.dumps({"source": source, "word": word, "verdict": verdict.fileno(), **asdict(limits)}).encode()
+        )
+        orders.seek(0)
+        environment = {"HOME": scratch, "TMPDIR": scratch, "PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
+        if libraries := os.environ.get("LD_LIBRARY_PATH"):  # some clusters' Python cannot start without it
+            environment["LD_LIBRARY_PATH"] = libraries
+        child = subprocess.Popen(
+            [sys.executable, "-S", "-P", "-B", CHILD],  # the standard library alone, whatever is installed
+            stdin=orders,
+            stdout=output,
+            stderr=output,
+            pass_fds=[verdict.fileno()],
+            cwd=scratch,
+            env=environment,
+            start_new_session=True,  # a process group of its own, which one signal ends
+        )
+        try:
+            excess = _watch(child, output, limits)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group that has ended
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+        verdict.seek(0)
+        answer = verdict.read(300).decode(errors="replace")
+    if not excess and answer == word:
+        return Outcome(True, "")
+    return Outcome(False, excess or answer or f"it ended early with code {child.returncode}")
+
+
+def _watch(child: subprocess.Popen[bytes], output: IO[bytes], limits: Limits) -> str:
+    """Until the child ends or goes over a limit, which is then named."""
+    deadline = time.monotonic() + limits.wall_seconds
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(LOOK_SECONDS)
+        if os.fstat(output.fileno()).st_size >= limits.output_bytes:
+            return "too much output"
+        if child.returncode in (-signal.SIGXCPU, -signal.SIGALRM):
+            return "too much time"
+        if child.returncode is not None:
+            return ""
+        if time.monotonic() > deadline:
+            return "too much time"
+        if _resident_bytes(child.pid) > limits.memory_bytes:  # Linux refuses the allocation; macOS does not
+            return "too much memory"
+
+
+def _resident_bytes(pid: int) -> int:
+    import psutil
+
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:  # it has just ended
+        return 0
