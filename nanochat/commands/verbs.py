@@ -1,8 +1,15 @@
 """The table of verbs. Only the chosen verb's module is imported, so `--help` does not wait for torch."""
 
 import importlib
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from nanochat.runtime.console import is_main_process
+from nanochat.runtime.logbook import begin_work, entry_files, open_entry
 
 VERBS = {
     "quickstart": "run every stage at laptop size, then chat",
@@ -26,6 +33,7 @@ VERBS = {
     "sweep": "train many sizes, and fit scaling laws",
 }
 MODULES = {"eval": "evaluate", "import": "convert"}  # names that Python has taken
+LOGGED = "data", "tokenizer", "pack", "fetch", "pretrain", "sft", "rl", "eval"  # they work on a workspace
 
 
 def usage() -> str:
@@ -50,4 +58,22 @@ def parse_flags(verb: str, flags: list[str]) -> Any:
 
 
 def run_verb(verb: str, flags: list[str]) -> None:
-    command_of(verb).main(parse_flags(verb, flags))
+    start = time.time()  # importing torch is paid for too
+    config = parse_flags(verb, flags)
+    if verb not in LOGGED or not is_main_process():
+        return command_of(verb).main(config)
+    with open_entry(config.dir, verb, flags, start, getattr(config, "device_type", "cpu")):
+        with suppress(Exception):  # a record is worth less than the run
+            log_if_stageless(verb, flags, config)
+        command_of(verb).main(config)
+
+
+def log_if_stageless(verb: str, flags: list[str], config: Any) -> None:
+    """A stage knows whether it has work to do. These two verbs own none, so we judge for them."""
+    if verb == "eval":  # ValueError for a model from elsewhere, which is not on this workspace's bill
+        model = Path(config.model).resolve().relative_to(config.dir.resolve())
+        begin_work(run=model.parent.name)
+    elif verb == "fetch":
+        earlier = (json.loads(path.read_bytes()) for path in entry_files(config.dir) if "-fetch-" in path.name)
+        if not any(entry["flags"] == flags and entry["outcome"] == "finished" for entry in earlier):
+            begin_work()

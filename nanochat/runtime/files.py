@@ -13,7 +13,18 @@ from nanochat.runtime.console import size
 from nanochat.runtime.errors import UserError
 
 # Raise a number when its format changes, and teach the reader to open the older ones.
-FORMAT_VERSIONS = {"corpus": 1, "tokenizer": 1, "rows": 1, "run": 1, "state": 1, "model": 1, "metrics": 1, "kernels": 1}
+FORMAT_VERSIONS = {
+    "corpus": 1,
+    "tokenizer": 1,
+    "rows": 1,
+    "run": 1,
+    "state": 1,
+    "model": 1,
+    "metrics": 1,
+    "kernels": 1,
+    "experiment": 1,
+    "logbook": 1,
+}
 
 
 def default_workspace() -> Path:

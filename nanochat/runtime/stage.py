@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import read_record, remove, write_record
+from nanochat.runtime.logbook import begin_work
 
 CONFIG, DONE = "config.json", "done.json"
 BOOKKEEPING = {CONFIG, "metrics.jsonl", "kernels.json", "wandb"}  # a folder with no more than this holds no work
@@ -30,6 +31,7 @@ class Stage:
         return (self.folder / DONE).exists()
 
     def finish(self, **result: Any) -> None:
+        begin_work()  # a stage that was finished when claimed may have been mended since
         write_record(self.folder / DONE, self.kind, result)
 
     def result(self, remedy: str) -> dict[str, Any]:
@@ -67,7 +69,15 @@ class Stage:
             if not self._continues(json.loads(json.dumps(settings)), overwrite):
                 remove(self.folder)
                 write_record(self.folder / CONFIG, self.kind, {"settings": settings, **notes})
+            if not self.finished and not self.folder.name.startswith("."):  # such a folder is only a lock
+                begin_work(**self.identity())
             yield
+
+    def identity(self) -> dict[str, Any]:
+        """How the logbook names a run. The id tells it from an earlier one of the same name."""
+        if self.kind != "run":
+            return {}
+        return {"run": self.folder.name, "run_id": read_record(self.folder / CONFIG, self.kind, "").get("id")}
 
     def _continues(self, settings: dict[str, Any], overwrite: bool) -> bool:
         """Whether the folder holds work to keep. Raises if it holds what is not ours to delete."""

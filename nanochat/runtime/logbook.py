@@ -1,0 +1,152 @@
+"""`DIR/logbook/`: a file for each command that worked on the workspace, from which `report` makes the bill.
+
+An entry opens with its command, but reaches the disk only once there is work to do, so a repeated or refused
+command leaves nothing. A thread then rewrites it every few seconds: whatever kills the command, its time is known.
+Only that thread meets the disk or git, and it swallows every failure, since a run is worth more than its record.
+
+Of the environment only the count of ranks is kept. Host names, git remotes and error messages are left out too.
+"""
+
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from nanochat.runtime.errors import Stopped, UserError
+from nanochat.runtime.files import write_record
+
+FOLDER = "logbook"
+HEARTBEAT_SECONDS = 10.0
+LAST_WRITE_SECONDS = 3.0  # the longest that a hanging disk may hold up a command's end
+REFUSAL_SECONDS = 60.0  # bad input that is found later than this has cost time, and stays on record
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+class Entry:
+    def __init__(self, workspace: Path, fields: dict[str, Any]) -> None:
+        began = time.strftime("%Y%m%d-%H%M%S", time.gmtime(fields["start"]))
+        self._path = workspace.absolute() / FOLDER / f"{began}-{fields['verb']}-{uuid.uuid4().hex[:6]}.json"
+        self._fields = fields | {"outcome": "running"}
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._keep, daemon=True)
+
+    def begin(self, notes: dict[str, Any]) -> None:
+        self._fields.update(notes)
+        with suppress(RuntimeError):  # it has begun already, or the system has no thread to spare
+            self._thread.start()
+
+    def close(self, outcome: str) -> None:
+        self._fields.update(outcome=outcome, end=time.time())
+        self._over.set()
+        if self._thread.is_alive():
+            self._thread.join(LAST_WRITE_SECONDS)
+
+    def _keep(self) -> None:
+        self._write()
+        for describe in (describe_machine, describe_code):
+            with suppress(Exception):
+                self._fields.update(describe())
+        while not self._over.is_set():
+            self._write()
+            self._over.wait(HEARTBEAT_SECONDS)
+        self._write()
+
+    def _write(self) -> None:
+        fields = {"end": time.time()} | self._fields
+        with suppress(Exception):
+            fields |= describe_device(fields["device"], fields["ranks"])
+        with suppress(Exception):
+            if fields["outcome"] == "refused" and fields["end"] - fields["start"] < REFUSAL_SECONDS:
+                self._path.unlink(missing_ok=True)
+                self._path.parent.rmdir()  # only if it is empty
+            else:
+                self._path.parent.mkdir(exist_ok=True)  # never the workspace itself
+                write_record(self._path, "logbook", fields)
+
+
+_current: ContextVar[Entry | None] = ContextVar("logbook entry", default=None)
+
+
+@contextmanager
+def open_entry(workspace: Path, verb: str, flags: list[str], start: float, device: str | None) -> Iterator[None]:
+    """Around a command, on rank 0. `device` is None if the command will choose one."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
+    entry = Entry(
+        workspace, {"verb": verb, "flags": flags, "start": start, "ranks": ranks, "nodes": nodes, "device": device}
+    )
+    token, outcome = _current.set(entry), "failed"
+    try:
+        yield
+        outcome = "finished"
+    except (Stopped, KeyboardInterrupt):
+        outcome = "stopped"
+        raise
+    except UserError:
+        outcome = "refused"
+        raise
+    finally:
+        _current.reset(token)
+        entry.close(outcome)
+
+
+def begin_work(**notes: Any) -> None:
+    """The running command has found something to do. It may say so more than once."""
+    if entry := _current.get():
+        entry.begin(notes)
+
+
+def entry_files(workspace: Path) -> list[Path]:
+    return sorted((workspace / FOLDER).glob("[!.]*.json"))
+
+
+def describe_device(wanted: str | None, ranks: int) -> dict[str, Any]:
+    """By what torch has done so far. This never loads it, and never wakes a GPU."""
+    torch = sys.modules.get("torch")
+    if torch and wanted in (None, "cuda") and torch.cuda.is_initialized():
+        return {"device": "cuda", "gpu": torch.cuda.get_device_name(0)}  # rank 0's
+    if torch and wanted is None and ranks == 1 and torch.backends.mps.is_available():
+        return {"device": "mps"}
+    return {"device": wanted or "cpu"}
+
+
+def describe_machine() -> dict[str, Any]:
+    cpu = platform.machine()
+    with suppress(OSError):
+        if model := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            cpu = model[1]
+    versions = {"Python": platform.python_version()}
+    with suppress(importlib.metadata.PackageNotFoundError):
+        versions["nanochat"] = importlib.metadata.version("nanochat")
+    if torch := sys.modules.get("torch"):
+        versions |= {"torch": str(torch.__version__)} | ({"CUDA": torch.version.cuda} if torch.version.cuda else {})
+    return {
+        "system": platform.system(),
+        "cpu": cpu,
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "has_gpus": bool(shutil.which("nvidia-smi") or shutil.which("rocminfo")),  # idle ones are paid for too
+        "versions": versions,
+    }
+
+
+@cache  # a process runs the code that it started with
+def describe_code() -> dict[str, Any]:
+    if not (CHECKOUT / ".git").exists():  # installed as a package, perhaps inside someone else's repository
+        return {}
+    status = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    answer = subprocess.run(status, cwd=CHECKOUT, stdin=subprocess.DEVNULL, capture_output=True, timeout=60).stdout
+    commit = re.search(rb"^# branch\.oid ([0-9a-f]+)$", answer, re.MULTILINE)
+    dirty = any(not line.startswith(b"#") for line in answer.splitlines())
+    return {"commit": commit[1].decode(), "dirty": dirty} if commit else {}
