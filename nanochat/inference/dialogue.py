@@ -10,18 +10,27 @@ from nanochat.tokenizer.bpe import TextStream, Tokenizer
 from nanochat.tokenizer.chat import render_question
 
 
-def readable(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
+class Readable:
     """Whole characters as they arrive. A calculator call is shown as GSM8K writes it: <<6*7=42>>."""
-    stream, marks = TextStream(tokenizer), {tokenizer.python_start: "<<", tokenizer.output_start: "="}
-    closing = ""  # after a call we must see the next token to know whether a result follows
-    for token in tokens:
-        if closing and token != tokenizer.output_start:
-            yield closing + (" " if tokenizer.token_bytes(token)[:1].isalpha() else "")
-        closing = ">>" if token in (tokenizer.python_end, tokenizer.output_end) else ""
-        if text := marks.get(token, "") if tokenizer.is_special(token) else stream.push(token):
-            yield text
-    if closing:
-        yield closing
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._stream = tokenizer, TextStream(tokenizer)
+        self._marks = {tokenizer.python_start: "<<", tokenizer.output_start: "="}
+        self.closing = ""  # after a call we must see the next token to know whether a result follows
+
+    def push(self, token: int) -> str:
+        tokenizer, text = self._tokenizer, ""
+        if self.closing and token != tokenizer.output_start:
+            text = self.closing + (" " if tokenizer.token_bytes(token)[:1].isalpha() else "")
+        self.closing = ">>" if token in (tokenizer.python_end, tokenizer.output_end) else ""
+        return text + (self._marks.get(token, "") if tokenizer.is_special(token) else self._stream.push(token))
+
+
+def readable(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
+    reader = Readable(tokenizer)
+    yield from filter(None, map(reader.push, tokens))
+    if reader.closing:
+        yield reader.closing
 
 
 @dataclass
