@@ -1,0 +1,174 @@
+"""One request: its choices, checked against the limits, and the objects in which OpenAI's API reports them."""
+
+import asyncio
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from nanochat.inference.reply import Request, Token
+from nanochat.serve.choice import Choice, Piece
+from nanochat.serve.prompts import chat_prompt, text_prompt
+from nanochat.serve.protocol import MAX_CHOICES, MODEL_NAME, ApiError, Ask, ChatAsk, TextAsk
+from nanochat.tokenizer.bpe import Tokenizer
+
+Json = dict[str, Any]
+TEXT_TOKENS = 16  # OpenAI's default length for a plain completion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    rows: int  # replies that run together
+    queue: int  # and that may wait for a row
+    max_prompt_tokens: int
+    max_tokens: int
+    context: int  # the model's own
+
+    def reply_length(self, wanted: int | None, default: int, param: str) -> int:
+        if wanted is not None and wanted > self.max_tokens:
+            message = f"`{param}` can be at most {self.max_tokens}. Ask for fewer, or raise the server's --max-tokens."
+            raise ApiError(400, message, param)
+        return min(default, self.max_tokens) if wanted is None else wanted
+
+    def check(self, prompts: list[list[int]], n: int, param: str) -> None:
+        longest, most = max(map(len, prompts)), min(MAX_CHOICES, self.rows + self.queue)
+        if longest > self.max_prompt_tokens:
+            message = f"The prompt has {longest} tokens, and the limit is {self.max_prompt_tokens}. Shorten it."
+            raise ApiError(400, message, param, "context_length_exceeded")
+        if len(prompts) * n > most:
+            raise ApiError(400, f"One request can ask for at most {most} replies. Split it up.", "n")
+
+
+class Job(ABC):
+    """What the two endpoints share."""
+
+    head: Json  # the fields that a whole answer and each of its chunks begin with
+
+    def __init__(
+        self, tokenizer: Tokenizer, ask: Ask, prompts: list[list[int]], length: int, alternatives: int | None
+    ) -> None:
+        self.tokenizer, self.ask, self.prompts, self.news = tokenizer, ask, prompts, asyncio.Event()
+        seed = secrets.randbits(64) if ask.seed is None else ask.seed % 2**64
+        seeds = [seed + sample * 2**64 for sample in range(ask.n)]  # no other seed shares one of these
+        top_k = ask.top_k if ask.top_k > 0 else None
+        requests = [
+            Request(p, length, ask.temperature, top_k, s, ask.top_p, alternatives) for p in prompts for s in seeds
+        ]
+        self.choices = [Choice(tokenizer, request, ask.stop, self.news) for request in requests]
+        self.scored = alternatives is not None
+
+    @abstractmethod
+    def describe(self, index: int, piece: Piece, first: bool) -> Json:
+        """A choice's text and odds. `first` is true of a whole choice, and of the chunk that opens one."""
+
+    def entry(self, index: int, piece: Piece, first: bool = False) -> Json:
+        return {"index": index, **self.describe(index, piece, first), "finish_reason": piece.finish_reason}
+
+    def name_of(self, token: int) -> str:
+        return self.tokenizer.token_bytes(token).decode(errors="backslashreplace")
+
+    def usage(self) -> Json:
+        read, made = sum(map(len, self.prompts)), sum(choice.count for choice in self.choices)
+        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+
+    def fail(self, status: int, message: str) -> None:
+        for choice in self.choices:
+            choice.fail(status, message)
+
+    async def _wait(self) -> None:
+        await self.news.wait()
+        self.news.clear()
+        for choice in self.choices:
+            if choice.error:
+                raise ApiError(*choice.error)
+
+    async def whole(self) -> Json:
+        while not all(choice.finish_reason for choice in self.choices):
+            await self._wait()
+        entries = [self.entry(index, choice.take(), first=True) for index, choice in enumerate(self.choices)]
+        return self.head | {"choices": entries, "usage": self.usage()}
+
+    async def chunks(self) -> AsyncIterator[list[Json]]:
+        """All that is ready each time, so that a slow client gets fewer and longer chunks."""
+        head = self.head | ({"usage": None} if self.ask.stream_options.include_usage else {})
+        unfinished = dict(enumerate(self.choices))
+        yield [head | {"choices": [self.entry(index, Piece("", [], None), first=True)]} for index in unfinished]
+        self.news.set()
+        while unfinished:
+            await self._wait()
+            entries = []
+            for index, choice in list(unfinished.items()):
+                piece = choice.take()
+                if piece.text or piece.tokens:
+                    entries.append(self.entry(index, piece._replace(finish_reason=None)))
+                if piece.finish_reason:  # in a chunk of its own: some clients stop reading when they see it
+                    entries.append(self.entry(index, Piece("", [], piece.finish_reason)))
+                    del unfinished[index]
+            yield [head | {"choices": [entry]} for entry in entries]
+        if self.ask.stream_options.include_usage:
+            yield [head | {"choices": [], "usage": self.usage()}]
+
+
+def head_of(prefix: str, kind: str) -> Json:
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": MODEL_NAME}
+
+
+class ChatJob(Job):
+    def __init__(self, tokenizer: Tokenizer, limits: Limits, body: bytes) -> None:
+        ask = ChatAsk.parse(body)
+        param = "max_completion_tokens" if ask.max_completion_tokens else "max_tokens"
+        length = limits.reply_length(getattr(ask, param), limits.max_tokens, param)
+        room = min(limits.max_prompt_tokens, limits.context - min(length, limits.context // 4))  # as in `Dialogue`
+        prompt, forgotten = chat_prompt(tokenizer, ask.messages, room)
+        limits.check([prompt], ask.n, "messages")
+        super().__init__(tokenizer, ask, [prompt], length, ask.top_logprobs if ask.logprobs else None)
+        self.head = head_of("chatcmpl", "chat.completion.chunk" if ask.stream else "chat.completion")
+        if forgotten:
+            self.head["forgotten_messages"] = forgotten
+
+    def describe(self, index: int, piece: Piece, first: bool) -> Json:
+        message: Json = {"content": piece.text} if piece.text else {}
+        if first:
+            message = {"role": "assistant", "content": piece.text, "refusal": None}
+        logprobs = None
+        if piece.tokens or (self.scored and not self.ask.stream):
+            logprobs = {"content": [self._odds(token) for _, token in piece.tokens], "refusal": None}
+        return {"delta" if self.ask.stream else "message": message, "logprobs": logprobs}
+
+    def _odds(self, token: Token) -> Json:
+        assert token.odds
+        likeliest = [self._logprob(*pair) for pair in token.odds.likeliest]
+        forced = {"forced": True} if token.forced else {}
+        return self._logprob(token.id, token.odds.chosen) | {"top_logprobs": likeliest} | forced
+
+    def _logprob(self, token: int, logprob: float) -> Json:
+        data = None if self.tokenizer.is_special(token) else list(self.tokenizer.token_bytes(token))
+        return {"token": self.name_of(token), "logprob": logprob, "bytes": data}
+
+
+class TextJob(Job):
+    def __init__(self, tokenizer: Tokenizer, limits: Limits, body: bytes) -> None:
+        ask = TextAsk.parse(body)
+        length = limits.reply_length(ask.max_tokens, TEXT_TOKENS, "max_tokens")
+        prompts = [text_prompt(tokenizer, prompt) for prompt in ask.prompt]
+        limits.check(prompts, ask.n, "prompt")
+        super().__init__(tokenizer, ask, prompts, length, ask.logprobs)
+        self.head, self.echo = head_of("cmpl", "text_completion"), ask.echo
+        self.texts = [tokenizer.decode(prompt[1:]) for prompt in prompts]
+
+    def describe(self, index: int, piece: Piece, first: bool) -> Json:
+        prompt, logprobs = self.texts[index // self.ask.n], None
+        if piece.tokens or (self.scored and not self.ask.stream):
+            odds = [(token.id, token.odds) for _, token in piece.tokens if token.odds]
+            logprobs = {
+                "tokens": [self.name_of(token) for token, _ in odds],
+                "token_logprobs": [its.chosen for _, its in odds],
+                "top_logprobs": [
+                    {self.name_of(other): value for other, value in [*its.likeliest, (token, its.chosen)]}
+                    for token, its in odds
+                ],
+                "text_offset": [len(prompt) + offset for offset, _ in piece.tokens],
+            }
+        return {"text": prompt + piece.text if first and self.echo else piece.text, "logprobs": logprobs}

@@ -1,0 +1,70 @@
+"""From what a client sent to the tokens that the model reads.
+
+The model knows only a user and an assistant who speak in turn, and a client's messages may come in any order.
+"""
+
+import re
+from bisect import bisect_left
+from itertools import groupby, takewhile
+from typing import Any
+
+from nanochat.serve.protocol import ApiError, ChatMessage, mend
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.tokenizer.chat import Conversation, Part, render
+
+# What `Readable` writes for a call, with the space that it puts before a word. `cout << x >> y` is not one.
+SHOWN_CALL = re.compile(
+    r"""<< (?P<call> (?: [-+*/%().,\d ] | '[^'<>]*' | "[^"<>]*" | count ){1,300} )
+        (?: = (?P<result> [-\d.,/]+ ) )? >> (?: [ ](?=[A-Za-z]) )?""",
+    re.VERBOSE,
+)
+
+
+def reply_parts(text: str) -> list[Part]:
+    """Undoes `Readable`. Shown its calls as plain text, the model would imitate them and make up the results."""
+    opening, *rest = SHOWN_CALL.split(text)
+    parts: list[Part] = [{"type": "text", "text": opening}]
+    for call, result, after in zip(rest[0::3], rest[1::3], rest[2::3], strict=True):
+        parts.append({"type": "python", "text": call})
+        if result is not None:
+            parts.append({"type": "python_output", "text": result})
+        parts.append({"type": "text", "text": after})
+    return parts
+
+
+def joined(messages: list[ChatMessage]) -> str:
+    texts = ("".join(part.text for part in message.content) for message in messages)
+    return "\n\n".join(filter(None, texts))
+
+
+def chat_prompt(tokenizer: Tokenizer, messages: list[ChatMessage], room: int) -> tuple[list[int], int]:
+    """The prompt, and how many of the oldest messages were forgotten to fit it into `room` tokens.
+    The opening system messages and the last question always stay."""
+    if messages[-1].role == "assistant":
+        raise ApiError(400, "The last message is the assistant's own. End with one for it to answer.", "messages")
+    system = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+    # Neighbours from one side become one turn, and a later system message counts as the user's.
+    turns = [list(run) for _, run in groupby(messages[len(system) :], lambda message: message.role == "assistant")]
+    if len(turns) % 2 == 0:  # the assistant opened with a greeting, or there are only system messages
+        turns.insert(0, [])
+
+    def tokens_from(first: int) -> list[int]:
+        conversation: Conversation = [{"role": "user", "content": joined(system + turns[first])}]
+        for reply, question in zip(turns[first + 1 :: 2], turns[first + 2 :: 2], strict=True):
+            conversation.append({"role": "assistant", "content": reply_parts(joined(reply))})
+            conversation.append({"role": "user", "content": joined(question)})
+        return render(tokenizer, conversation)[0]
+
+    # Each exchange adds at least four special tokens, which bounds the search. Then halve it.
+    starts = range(0, len(turns), 2)[-(room // 4 + 1) :]
+    first = starts[bisect_left(starts[:-1], True, key=lambda start: len(tokens_from(start)) <= room)]
+    return tokens_from(first), sum(map(len, turns[:first]))
+
+
+def text_prompt(tokenizer: Tokenizer, prompt: Any) -> list[int]:
+    """From text or from token ids, with one `bos` first."""
+    if isinstance(prompt, str):
+        return [tokenizer.bos, *tokenizer.encode(mend(prompt))]
+    if isinstance(prompt, list) and all(type(token) is int and 0 <= token < tokenizer.vocab_size for token in prompt):
+        return prompt if prompt[:1] == [tokenizer.bos] else [tokenizer.bos, *prompt]
+    raise ApiError(400, f"A prompt is text, or a list of token ids below {tokenizer.vocab_size}.", "prompt")

@@ -1,0 +1,152 @@
+"""What a client may ask, as OpenAI's specification has it, and how we refuse.
+
+Clients send far more than we can do. A parameter that would not change the reply (`user`, `store`, or one that we
+have never heard of) is ignored. One that would, such as `tools`, is refused: nobody should be misled in silence.
+"""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+MODEL_NAME = "nanochat"
+MAX_BODY_BYTES = 2**20
+MAX_CHOICES = 128
+
+# What we cannot do, and the values that ask for nothing.
+UNSUPPORTED: dict[str, list[Any]] = {
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+    "min_p": [0],
+    "logit_bias": [{}],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "tool_calls": [[]],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "audio": [],
+    "moderation": [],
+    "web_search_options": [],
+    "suffix": [""],
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def mend(value: Any) -> Any:
+    """A client that cuts a string inside an emoji sends half a surrogate pair, which is no character."""
+    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if isinstance(value, str) else value
+
+
+def as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def as_list(value: Any) -> Any:
+    """One string, or one list of token ids, stands for a list of one."""
+    is_ids = isinstance(value, list) and value and isinstance(value[0], int)
+    return [value] if isinstance(value, str) or is_ids else value
+
+
+Text = Annotated[str, BeforeValidator(mend)]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def sift(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("it should be a JSON object")
+        fields = {name: value for name, value in fields.items() if value is not None}  # null asks for the default
+        if fields.get("tool_choice") == "none":
+            fields.pop("tools", None)
+        for name, harmless in UNSUPPORTED.items():
+            if name in fields and fields[name] not in harmless:
+                raise ApiError(400, f"This server has no `{name}`. Leave it out.", name, "unsupported_parameter")
+        return fields
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: Text
+
+
+class ChatMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[TextPart], BeforeValidator(as_parts)] = []
+
+    @model_validator(mode="after")
+    def has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("it has no `content`")
+        return self
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class Ask(Fields):
+    """What the two endpoints share. There is one model, so `model` may be any name."""
+
+    max_tokens: int | None = Field(None, ge=0)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)  # not OpenAI's. Clients write "all" as 0 or as -1
+    seed: int | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Annotated[list[Text], BeforeValidator(as_list), Field(max_length=4)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])[1:]
+            reason = first["msg"].removeprefix("Value error, ")
+            raise ApiError(400, f"Invalid {f'`{param}`' if param else 'body'}: {reason}.", param or None) from None
+
+
+class ChatAsk(Ask):
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+    @model_validator(mode="after")
+    def is_consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        return self
+
+
+class TextAsk(Ask):
+    prompt: Annotated[list[Any], BeforeValidator(as_list), Field(min_length=1, max_length=MAX_CHOICES)] = [""]
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=20)
+    best_of: int = 1
+
+    @model_validator(mode="after")
+    def is_consistent(self) -> Self:
+        if self.best_of not in (1, self.n):
+            raise ApiError(400, "This server has no `best_of`. Use `n`.", "best_of", "unsupported_parameter")
+        if self.echo and self.logprobs is not None:
+            raise ApiError(400, "A prompt's tokens get no `logprobs`. Leave out `echo`.", "echo")
+        return self
