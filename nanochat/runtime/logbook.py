@@ -64,7 +64,7 @@ class Entry:
         self._write()
 
     def _write(self) -> None:
-        fields = {"end": time.time()} | self._fields
+        fields: dict[str, Any] = {"end": time.time()} | self._fields
         with suppress(Exception):
             fields |= describe_device(fields["device"], fields["ranks"])
         with suppress(Exception):

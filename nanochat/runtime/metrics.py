@@ -9,9 +9,13 @@ from nanochat.runtime.files import write_text
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
+    return parse_metrics(path.read_bytes()) if path.exists() else []
+
+
+def parse_metrics(data: bytes) -> list[dict[str, Any]]:
     """Passes over a line that a kill cut short."""
     lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
+    for text in data.splitlines():
         try:
             line = json.loads(text)
         except ValueError:

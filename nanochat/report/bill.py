@@ -1,0 +1,114 @@
+"""Time and dollars by stage.
+
+A node is paid for by the minute, whatever runs on it. So the bill walks along the clock and charges each stretch
+once, sharing it among the commands that ran in it. Every attempt counts, the killed and the overwritten too.
+"""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from nanochat.costs.prices import load_prices
+from nanochat.report.commands import Command
+from nanochat.report.workspace import STAGES, Run, Workspace
+from nanochat.runtime.logbook import HEARTBEAT_SECONDS
+from nanochat.runtime.peaks import recognise_gpu
+
+COMPUTING = (*STAGES, "eval")  # the other verbs prepare for these, while the GPUs wait
+
+
+@dataclass
+class Item:
+    stage: str
+    attempts: int = 0
+    seconds: float = 0.0
+    gpu_seconds: float = 0.0
+    unrecorded: bool = False  # holds training time that no logbook entry covers
+
+
+@dataclass
+class Bill:
+    price: float | None  # dollars a GPU-hour
+    basis: str  # where the price comes from, or why there is none
+    assumed: bool = False
+    items: dict[str, Item] = field(default_factory=dict)
+    seconds: float = 0.0  # during which some command ran
+    idle_seconds: float = 0.0  # between the first command and the last, when none did
+
+    def item(self, stage: str) -> Item:
+        return self.items.setdefault(stage, Item(stage))
+
+    @property
+    def gpu_seconds(self) -> float:
+        return sum(item.gpu_seconds for item in self.items.values())
+
+    def dollars(self, gpu_seconds: float) -> float | None:
+        return None if self.price is None else gpu_seconds / 3600 * self.price
+
+    def prices(self, run: Run) -> bool:
+        """An assumed price is a GPU's, so it is only for a run that is known to have had one."""
+        on_gpus = any(command.device == "cuda" for command in run.commands)
+        return self.price is not None and (on_gpus or not self.assumed)
+
+    def cost_of(self, run: Run) -> float | None:
+        """Of this run's own attempts."""
+        if not self.prices(run):
+            return None
+        recorded = sum(command.seconds * command.ranks for command in run.commands)
+        return self.dollars(recorded + unrecorded_seconds(run) * max(1, run.saved_ranks))
+
+
+def make_bill(workspace: Workspace, price: float | None) -> Bill:
+    commands = workspace.commands
+    on_gpus = [command for command in commands if command.device == "cuda"]
+    bill = choose_price(on_gpus, price, bool(commands))
+    held = {command: gpus_held(command, on_gpus) if on_gpus or price is None else command.ranks for command in commands}
+    for command in commands:
+        bill.item(command.stage).attempts += 1
+        bill.item(command.stage).seconds += command.seconds
+    for start, end in pairwise(sorted({time for command in commands for time in (command.start, command.end)})):
+        active = [command for command in commands if command.start <= start and end <= command.end]
+        bill.seconds += (end - start) * bool(active)
+        bill.idle_seconds += (end - start) * (not active)
+        # Two runs side by side each have GPUs of their own. Everything else shares the node.
+        computing = sum(held[command] for command in active if command.verb in COMPUTING and command.device == "cuda")
+        gpus = max([computing, *(held[command] for command in active)])
+        claims = sum(held[command] for command in active)
+        for command in active if gpus else ():
+            bill.item(command.stage).gpu_seconds += (end - start) * gpus * held[command] / claims
+    for run in workspace.runs:
+        if seconds := unrecorded_seconds(run):
+            item = bill.item(run.stage if run.name == run.stage else f"{run.stage} {run.name}")
+            item.seconds, item.unrecorded = item.seconds + seconds, True
+            item.gpu_seconds += seconds * max(1, run.saved_ranks) * bill.prices(run)
+            bill.seconds += seconds
+    return bill
+
+
+def gpus_held(command: Command, on_gpus: list[Command]) -> int:
+    """A command that only prepares, on a machine with GPUs, keeps waiting those that the next one uses."""
+    computing = [other for other in on_gpus if other.verb in COMPUTING]
+    if command in computing:
+        return command.ranks
+    if not (computing and (command.has_gpus or command.device == "cuda")):
+        return command.ranks if command.device == "cuda" else 0
+    return next((other for other in computing if other.start >= command.start), computing[-1]).ranks
+
+
+def unrecorded_seconds(run: Run) -> float:
+    """A run knows its own training time, even where the logbook is missing. A kill loses up to a heartbeat."""
+    missing = run.training_seconds - sum(command.seconds for command in run.commands)
+    return missing if missing > HEARTBEAT_SECONDS * len(run.commands) else 0.0
+
+
+def choose_price(on_gpus: list[Command], given: float | None, recorded: bool) -> Bill:
+    """We assume a price only for a GPU that the list has. Nothing is invented for a laptop."""
+    if given is not None:
+        return Bill(given, f"${given:g} a GPU-hour, from --price" + ", with each rank as one GPU" * (not on_gpus))
+    prices, names = load_prices(), {command.gpu for command in on_gpus}
+    kinds = {recognise_gpu(name) for name in names}
+    if len(kinds) == 1 and (kind := kinds.pop()) and (offers := prices.of(kind.name)):
+        offer = offers[0]
+        return Bill(offer.price, f"an assumed ${offer.price:g} a GPU-hour ({offer.name}, {prices.date})", True)
+    if names:
+        return Bill(None, f"no price is listed for {' with '.join(sorted(names))}")
+    return Bill(None, "no rented GPU is on record" if recorded else "the hardware is not on record")

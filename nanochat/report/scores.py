@@ -1,0 +1,94 @@
+"""A run's benchmark scores: from the files that `eval --json` left in its folder, or else from its metrics."""
+
+import json
+import tomllib
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from nanochat.report.reading import number, part, short_name, tolerant
+
+SUITES = "core", "chatcore", "val_bpb"  # a result is known by which of these keys it has, whatever its name
+OWN_FILES = "config.json", "done.json", "kernels.json"
+LARGEST_RESULT = 2**20  # bytes. A larger file is something else, such as a profile's trace
+
+
+@cache
+def gpt2() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("gpt2.toml").read_text(encoding="utf-8"))
+
+
+def target_core() -> float:
+    return gpt2()["core"][-1]
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    stderr: float | None
+    tasks: dict[str, tuple[float, float | None]]  # accuracy, and its standard error
+    whole: bool  # every example of every task, on the run's final model
+    source: str
+
+
+def read_scores(folder: Path, problems: list[str]) -> dict[str, Score]:
+    """For each suite the best witness: a whole result before a part, and the newer before the older."""
+    found = []
+    for path in sorted(folder.glob("[!.]*.json")):
+        with tolerant(path, problems):
+            if path.name in OWN_FILES or path.stat().st_size > LARGEST_RESULT:
+                continue
+            result = json.loads(path.read_bytes())
+            suite = next((key for key in SUITES if part(result, "model", str) and key in result), None)
+            if suite is None:
+                continue
+            if not is_of(result, folder):
+                problems.append(f"{short_name(path)} is left out: it scores another model, {result['model']}.")
+                continue
+            score = from_result(result, suite, path.name)
+            found.append((score.whole, path.stat().st_mtime, suite, score))
+    return {suite: score for *_, suite, score in sorted(found, key=lambda item: item[:2])}
+
+
+def is_of(result: dict[str, Any], folder: Path) -> bool:
+    """Whether `result` scores this run's model."""
+    ours, named = fingerprint_of(folder / "model"), result["model"]
+    if result.get("model_fingerprint"):
+        return result["model_fingerprint"] == ours
+    # Otherwise we have the path as it was typed, though not where. If it leads nowhere, the workspace has moved.
+    places = [folder, *folder.absolute().parents]
+    if candidates := {fingerprint_of(place / named) for place in places} - {""}:
+        return ours in candidates
+    return not named.startswith("hf:") and PureWindowsPath(named).parts[-2:] == (folder.name, "model")  # either slash
+
+
+def fingerprint_of(model: Path) -> str:
+    with suppress(OSError, ValueError):
+        return part(json.loads((model / "config.json").read_bytes()), "fingerprint", str)
+    return ""
+
+
+def from_result(result: dict[str, Any], suite: str, source: str) -> Score:
+    if (value := number(result[suite])) is None:
+        raise ValueError(f"its {suite} is not a finite number")
+    tasks = {
+        label: (accuracy, number(task.get("stderr")))
+        for label, task in part(result, "tasks", dict).items()
+        if isinstance(task, dict) and (accuracy := number(task.get("accuracy"))) is not None
+    }
+    whole = not result.get("capped") and result.get("complete", True) is True
+    if suite == "core":
+        whole = whole and result.get("capped") is False and tasks.keys() == gpt2()["tasks"].keys()
+    return Score(value, number(result.get(f"{suite}_stderr")), tasks, whole, source)
+
+
+def core_from_metrics(lines: list[dict[str, Any]], last_step: int | None) -> Score | None:
+    """The latest CORE that training measured. `last_step` is None while the run is unfinished."""
+    for line in reversed(lines):
+        if number(line.get("core")) is not None:
+            tasks = {label: {"accuracy": accuracy} for label, accuracy in part(line, "core_tasks", dict).items()}
+            result = line | {"tasks": tasks, "capped": line.get("core_capped"), "complete": line["step"] == last_step}
+            return from_result(result, "core", f"training, at step {line['step']:,}")
+    return None
