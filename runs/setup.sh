@@ -55,8 +55,7 @@ case $build in
       install --torch-backend=cpu "$torch" 2>/dev/null || install "$torch" ;;
   *) install --torch-backend="$build" "$torch" ;;
 esac
-# Unlike pip, uv leaves bytecode to the first import: on every rank at once, or on every start where it cannot be kept.
-install --compile-bytecode --editable "$project"
+install --editable "$project"
 
 if [ -n "$driver" ] && ! command -v g++ >/dev/null; then
   echo "warning: no C++ compiler, so training will be uncompiled and much slower. Install build-essential." >&2

@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 bash runs/setup.sh --all
 export PATH="$PWD/.venv/bin:$PATH"
+unset PYTHONDONTWRITEBYTECODE # or each process that a test starts would compile torch again
 
 selection="not slow"
 if [ "${1:-}" = --all ]; then selection=""; shift; fi
