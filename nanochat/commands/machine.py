@@ -11,9 +11,11 @@ from nanochat.inference.engine import Engine
 from nanochat.model.gpt import GPT, Linear
 from nanochat.model.kernels import Kernels
 from nanochat.model.probe import choose_kernels
+from nanochat.model.thin import thin_linear
 from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError
 from nanochat.runtime.hardware import choose_device, choose_dtype, is_out_of_memory
+from nanochat.runtime.numa import bind_to_gpu
 from nanochat.runtime.watchdog import STALL_SECONDS
 from nanochat.runtime.world import World, join_world
 
@@ -25,6 +27,7 @@ def open_machine(
     memory_remedy: str = "Close other programs that use the GPU, or pass --device-type cpu.",
 ) -> Iterator[tuple[World, torch.dtype]]:
     device = choose_device(flags.device_type)
+    bind_to_gpu(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and prompts have many
     try:
         with join_world(device, stall_seconds) as world:
@@ -39,9 +42,9 @@ def load_for_inference(
     folder: ModelFolder, world: World, dtype: torch.dtype, compile: bool = False
 ) -> tuple[GPT, Kernels]:
     model = folder.load(world.device, dtype).requires_grad_(False)
-    if world.device.type == "cpu":  # its library multiplies a few rows faster by weights stored column by column
+    if world.device.type == "cpu":
         for layer in (module for module in model.modules() if isinstance(module, Linear)):
-            layer.weight.data = layer.weight.t().contiguous().t()
+            layer.multiply = thin_linear
     return model, choose_kernels(world, dtype, folder.config.head_dim, compile=compile)
 
 

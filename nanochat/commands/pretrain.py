@@ -1,7 +1,9 @@
 """`nanochat pretrain`: learn to predict the next token of the packed rows."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -20,50 +22,102 @@ from nanochat.inference.dialogue import readable
 from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
 from nanochat.model.gpt import GPT
-from nanochat.runtime.console import duration, printable, say
+from nanochat.runtime.console import duration, print_table, printable, say
 from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.stage import Stage
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.course import Course
 from nanochat.train.groups import parameter_groups
+from nanochat.train.profile import PHASES, profile_steps
 from nanochat.train.recipes import RECIPE_CONTEXT, RECIPES
-from nanochat.train.run import Course, Evaluation, Run
+from nanochat.train.run import Evaluation, Run
 
 SAMPLE_PROMPTS = ("The largest planet is", "Water freezes when", "To make bread, you first", "Seven plus five is")
 
 
+@dataclass(frozen=True)
+class Setup:
+    """A run with its flags checked and its inputs open. It has touched nothing yet."""
+
+    config: Config
+    start: ModelFolder | None
+    tokenizer: Tokenizer
+    packed: PackedCorpus
+    plan: Plan
+    dtype: torch.dtype
+
+    def settings(self) -> dict[str, Any]:
+        return self.plan.settings() | {
+            "--aspect-ratio": self.config.aspect_ratio or 64,
+            **self.config.numeric_settings(self.dtype),
+            "--init": self.start and self.start.fingerprint,
+            "rows": self.packed.fingerprint,
+        }
+
+
 def main(config: Config) -> None:
     with training_machine(config) as (world, dtype):
-        config = world.on_each(config.resolved)
-        start = world.on_each(lambda: ModelFolder.open(config.init) if config.init else None)
-        tokenizer, packed = open_rows(config, start, world)
-        plan = world.on_each(lambda: make_plan(config, start, tokenizer, packed))
-        dtype = config.precision(world, dtype, plan.model)
-        settings = plan.settings() | {
-            "--aspect-ratio": config.aspect_ratio or 64,
-            **config.numeric_settings(dtype),
-            "--init": start and start.fingerprint,
-            "rows": packed.fingerprint,
-        }
+        setup = prepare(config, world, dtype)
+        config, plan = setup.config, setup.plan
+        if config.profile:
+            return profile(setup, world)
         bundle = None if Stage(config.folder, "run").finished and not config.overwrite else find_bundle(config, world)
         notes = {"stage": "pretrain", "recipe": config.recipe, "model": asdict(plan.model)}
-        with claim_run(config, world, settings, [config.init, config.bundle], **notes) as stage:
+        with claim_run(config, world, setup.settings(), [config.init, config.bundle], **notes) as stage:
             if stage is None:
                 return
-            world.on_main(lambda: require_room_to_save(config.folder, plan.model, dtype))
-            with world.device:
-                model = start.load(world.device, torch.float32) if start else GPT(plan.model).initialize(config.seed)
-            say(
-                f"Depth {plan.model.depth}, width {plan.model.width}: "
-                f"{sum(weight.numel() for weight in model.parameters()):,} parameters, "
-                f"{plan.model.flops_per_token:,} FLOPs a token."
-            )
-            horizon = plan.horizon
-            groups = parameter_groups(model, plan.rates, horizon.batch_scale, horizon.decay_scale)
-            course = Course(packed.train, horizon.steps, horizon.batch, plan.schedule, config.seed)
-            run = assemble_run(config, world, dtype, model, tokenizer, groups, course, RECIPES.get(config.recipe or ""))
-            figures = run.complete(evaluations(config, run, packed.val, bundle))
+            world.on_main(lambda: require_room_to_save(config.folder, plan.model, setup.dtype))
+            run = build_run(setup, world)
+            figures = run.complete(evaluations(config, run, setup.packed.val, bundle))
             world.on_main(lambda: finish(stage, figures))
+
+
+def prepare(config: Config, world: World, dtype: torch.dtype) -> Setup:
+    config = world.on_each(config.resolved)
+    start = world.on_each(lambda: ModelFolder.open(config.init) if config.init else None)
+    tokenizer, packed = open_rows(config, start, world)
+    plan = world.on_each(lambda: make_plan(config, start, tokenizer, packed))
+    return Setup(config, start, tokenizer, packed, plan, config.precision(world, dtype, plan.model))
+
+
+def build_run(setup: Setup, world: World) -> Run:
+    config, start, plan, horizon = setup.config, setup.start, setup.plan, setup.plan.horizon
+    with world.device:
+        model = start.load(world.device, torch.float32) if start else GPT(plan.model).initialize(config.seed)
+    say(
+        f"Depth {plan.model.depth}, width {plan.model.width}: "
+        f"{sum(weight.numel() for weight in model.parameters()):,} parameters, "
+        f"{plan.model.flops_per_token:,} FLOPs a token."
+    )
+    groups = parameter_groups(model, plan.rates, horizon.batch_scale, horizon.decay_scale)
+    course = Course(setup.packed.train, horizon.steps, horizon.batch, plan.schedule, config.seed)
+    recipe = RECIPES.get(config.recipe or "")
+    return assemble_run(config, world, setup.dtype, model, setup.tokenizer, groups, course, recipe)
+
+
+def scratch_run(setup: Setup, world: World) -> Run:
+    """One to measure and throw away. It keeps out of the run's folder, where a GPU stores its choice of kernels."""
+    with TemporaryDirectory() as elsewhere:
+        return build_run(replace(setup, config=replace(setup.config, dir=Path(elsewhere))), world)
+
+
+def profile(setup: Setup, world: World) -> None:
+    trace, horizon = setup.config.dir / "experiments" / f"{setup.config.name}.trace.json", setup.plan.horizon
+    splits = profile_steps(scratch_run(setup, world), trace)
+    step = fmean(sum(split.values()) for split in splits)
+    rows = []
+    for phase in PHASES:
+        times = [split[phase] for split in splits]
+        spread = [f"{1000 * min(times):,.1f} to {1000 * max(times):,.1f}"] * (world.size > 1)
+        rows.append([phase, f"{1000 * fmean(times):,.1f}", f"{fmean(times) / step:.1%}", *spread])
+    print_table(["phase", "ms a step", "share", *["over the ranks"] * (world.size > 1)], rows)
+    if world.is_main:
+        print(
+            f"A step takes {1000 * step:,.1f} ms, at {horizon.batch / step:,.0f} tokens a second. "
+            f"All {horizon.steps:,} would take {duration(step * horizon.steps)}.\n"
+            f"Open {trace} at ui.perfetto.dev."
+        )
 
 
 def open_rows(config: Config, start: ModelFolder | None, world: World) -> tuple[Tokenizer, PackedCorpus]:

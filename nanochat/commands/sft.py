@@ -17,19 +17,23 @@ from nanochat.commands.sources import SourceFlags
 from nanochat.commands.training import TrainingFlags, assemble_run, claim_run, require_room_to_save, training_machine
 from nanochat.data.mixture import Source, fit, pack_mixture, spill
 from nanochat.data.rows import Rows
+from nanochat.inference.dialogue import sample_replies
+from nanochat.inference.engine import Engine
 from nanochat.runtime.console import duration, say
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import fingerprint, remove
 from nanochat.runtime.stage import Stage
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.course import Course
 from nanochat.train.groups import Rates, parameter_groups
-from nanochat.train.run import Course
+from nanochat.train.run import Evaluation, Run
 from nanochat.train.scaling import require_whole_rows
 from nanochat.train.schedule import FinetuneSchedule
 from nanochat.train.state import latest_save, load_state, read_save
 
 SCRATCH = ".rows"  # in the run's folder, until the run is finished
+SAMPLE_QUESTIONS = "Who are you?", "What is 482 times 17?", "Why is the sky blue?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +85,7 @@ def main(config: Config) -> None:
             run = assemble_run(config, world, dtype, model, start.tokenizer, parameter_groups(model, rates), course)
             if save:  # a resumed run then loads its own over them
                 world.on_each(lambda: load_state(save, run.optimizer, moments_only=True))
-            seconds = run.complete()["training_seconds"]
+            seconds = run.complete([closing_samples(run)])["training_seconds"]
             world.on_main(lambda: finish(stage, seconds))
 
 
@@ -127,6 +131,14 @@ def pack_conversations(
         world.on_main(lambda: pack_mixture(sources, spills, path, context, tokenizer.vocab_size, seed))
         world.on_main(lambda: list(map(remove, list(scratch.glob("*.spill")))))
     return Rows([path], context, tokenizer.vocab_size)
+
+
+def closing_samples(run: Run) -> Evaluation:
+    def measure(step: int) -> dict[str, list[str]]:
+        engine = Engine(run.model, run.tokenizer, run.kernels)
+        return {"samples": run.world.on_main(lambda: sample_replies(engine, SAMPLE_QUESTIONS, 48))}
+
+    return Evaluation("samples", run.course.steps, measure)
 
 
 def finish(stage: Stage, seconds: float) -> None:

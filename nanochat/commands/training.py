@@ -28,10 +28,11 @@ from nanochat.runtime.stage import CONFIG, Stage
 from nanochat.runtime.watchdog import STALL_SECONDS
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.course import Course
 from nanochat.train.fit import Sizing, fit_device_batch
 from nanochat.train.groups import Rates
 from nanochat.train.recipes import Recipe
-from nanochat.train.run import Course, Limits, Run
+from nanochat.train.run import Limits, Run
 from nanochat.train.state import VISIBLE_WITHIN, latest_save, sweep
 from nanochat.train.tuning import Tuner
 
@@ -93,6 +94,10 @@ class TrainingFlags(StageFlags, DeviceFlags):
     @property
     def folder(self) -> Path:
         return self.dir / self.name
+
+    @property
+    def wandb(self) -> str | None:
+        return None if self.run == "dummy" else self.run  # upstream's word for no logging
 
     def precision(self, world: World, dtype: torch.dtype, config: ModelConfig) -> torch.dtype:
         """A CPU is judged by its features and the model's shape, never by a timing."""
@@ -195,6 +200,5 @@ def assemble_run(
     epochs = course.rows_before(course.steps) / len(course.rows)
     if epochs > 1:
         say(f"That is {epochs:,.2f} epochs over {len(course.rows):,} rows: text repeats, and may be memorised.")
-    wandb_name = None if flags.run == "dummy" else flags.run  # upstream's word for no logging
-    limits = flags.limits(world)
-    return Run(flags.folder, world, model, tokenizer, optimizer, kernels, device_batch_size, course, limits, wandb_name)
+    limits, wandb = flags.limits(world), flags.wandb
+    return Run(flags.folder, world, model, tokenizer, optimizer, kernels, device_batch_size, course, limits, wandb)

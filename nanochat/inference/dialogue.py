@@ -1,6 +1,6 @@
 """A chat: remember the turns, forget the oldest when they outgrow the context, and show replies as text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nanochat.inference.engine import Engine
@@ -31,6 +31,13 @@ def readable(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
     yield from filter(None, map(reader.push, tokens))
     if reader.closing:
         yield reader.closing
+
+
+def sample_replies(engine: Engine, questions: Sequence[str], max_tokens: int) -> list[str]:
+    """Each question with its likeliest reply, for a run's log."""
+    tokenizer = engine.tokenizer
+    replies = engine.generate([Request([tokenizer.bos, *render_question(tokenizer, q)], max_tokens) for q in questions])
+    return [f"{q}\n{''.join(readable(tokenizer, reply))}" for q, reply in zip(questions, replies, strict=True)]
 
 
 @dataclass

@@ -8,6 +8,7 @@ Shapes: B batch, T time, C width, H heads, D head size, V vocabulary.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -17,9 +18,9 @@ from torch import Tensor, nn
 from nanochat.model.attention import Attention
 from nanochat.model.cache import KVCache
 from nanochat.model.config import SMEAR_CHANNELS, VALUE_GATE_CHANNELS, ModelConfig, round_up
-from nanochat.model.fp8 import TILE, Fp8Weight, linear, quantize_weight, suits_fp8
+from nanochat.model.fp8 import TILE, Fp8Weight, fp8_linear, quantize_weight, suits_fp8
 from nanochat.model.kernels import PLAIN, Kernels
-from nanochat.model.loss import capped_logits, chunked_loss, fused_loss, plain_loss
+from nanochat.model.loss import capped, chunked_loss, fused_loss, plain_loss
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, T, 1, D/2)
 
@@ -50,9 +51,10 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = parameter(outputs, inputs)
         self.cast: Fp8Weight | None = None  # see `GPT.cast_weights`
+        self.multiply: Callable[[Tensor, Tensor], Tensor] = F.linear  # `thin.py` has another, for decoding
 
     def forward(self, x: Tensor, fp8: bool = False) -> Tensor:
-        return linear(x, self.weight, self.cast if fp8 else None)
+        return fp8_linear(x, self.weight, self.cast) if fp8 and self.cast else self.multiply(x, self.weight)
 
 
 class SelfAttention(nn.Module):
@@ -149,7 +151,7 @@ class GPT(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., C) -> (..., V), in fp32."""
-        return capped_logits(hidden, self.head.weight, self.config.vocab_size)
+        return capped(self.head(hidden), self.config.vocab_size)
 
     def loss(self, tokens: Tensor, targets: Tensor, kernels: Kernels = PLAIN) -> Tensor:
         """The cross-entropy of (B, T) targets, summed. The caller knows how many count on all ranks."""

@@ -22,15 +22,14 @@ LOGIT_CAP = 15.0
 ChunkLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden, head, targets) -> their summed loss
 
 
-def capped_logits(hidden: Tensor, head: Tensor, vocab_size: int, cast: Fp8Weight | None = None) -> Tensor:
-    """(..., C) -> (..., V) in fp32, without the head's padding. The soft cap keeps any logit within ±15."""
-    logits = linear(hidden, head, cast)[..., :vocab_size].float()
-    return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
+def capped(raw: Tensor, vocab_size: int) -> Tensor:
+    """The head's output -> (..., V) logits in fp32, without the padding. The soft cap keeps each within ±15."""
+    return LOGIT_CAP * torch.tanh(raw[..., :vocab_size].float() / LOGIT_CAP)
 
 
 def plain_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cast: Fp8Weight | None = None) -> Tensor:
     """(M, C) and (M,) -> the loss in nats, summed over tokens."""
-    logits = capped_logits(hidden, head, vocab_size, cast)
+    logits = capped(linear(hidden, head, cast), vocab_size)
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
 
 

@@ -92,15 +92,17 @@ class Journal:
             error.echo = not self.world.is_main
             raise error
         self.seconds += seconds
-        flops_per_second = self.flops_per_token * self.batch / seconds
+        speed, figures = (update.tokens or self.batch) / seconds, update.figures or {}
+        flops_per_second = self.flops_per_token * speed
         line = {
             "step": update.step,
             "loss": loss,
-            "tokens_per_second": self.batch / seconds,
+            "tokens_per_second": speed,
             "flops_per_second": flops_per_second,
             "rate_scale": update.settings.rate_scale,
             "training_seconds": self.seconds,
             "peak_memory": peak_memory(self.world.device),
+            **figures,
         }
         usage = f"{flops_per_second / 1e9:,.0f} GFLOP/s"  # where we know no peak
         if self._peak_flops:
@@ -110,4 +112,5 @@ class Journal:
         self._recent_seconds = [*self._recent_seconds[-20:], seconds]
         typical = sorted(self._recent_seconds)[(len(self._recent_seconds) - 1) // 2]  # the first step compiles
         left = duration(typical * (self.steps - update.step))
-        self.show(update.step, f"loss {loss:.4f}, {self.batch / seconds:,.0f} tok/s, {usage}, {left} left")
+        more = "".join(f"{name} {figure:.2f}, " for name, figure in figures.items())
+        self.show(update.step, f"loss {loss:.4f}, {more}{speed:,.0f} tok/s, {usage}, {left} left")

@@ -29,6 +29,8 @@ class Update(NamedTuple):
     step: int  # how many updates are finished
     loss: Tensor  # before this one: the mean over all ranks, still on the device
     settings: StepSettings
+    tokens: int | None = None  # if steps differ in size
+    figures: dict[str, float] | None = None  # more for the log
 
 
 def train(

@@ -10,14 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from nanochat.checkpoint import save_model
-from nanochat.data.batches import Batch
-from nanochat.data.rows import Rows
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
-from nanochat.optim.rule import StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import duration, first_line, progress, say
 from nanochat.runtime.errors import RunError, Stopped
@@ -26,30 +23,24 @@ from nanochat.runtime.wandb_mirror import mirror_to_wandb
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.journal import Journal
-from nanochat.train.loop import train
+from nanochat.train.loop import Update
 from nanochat.train.state import Saver, latest_save, load_state, read_save
 
 
-@dataclass(frozen=True)
-class Course:
-    """What a run learns from, and for how long."""
-
-    rows: Rows
-    steps: int
-    batch: int  # tokens a step
-    schedule: Callable[[int], StepSettings]
-    seed: int
-    one_epoch: bool = False  # the last step is then smaller, and repeats nothing
+class Lessons(Protocol):
+    """What a run learns from, and for how long: a `Course` of rows, or `policy.Practice` on problems."""
 
     @property
-    def rows_per_step(self) -> int:
-        return self.batch // self.rows.context
+    def steps(self) -> int: ...
 
-    def rows_before(self, step: int) -> int:
-        return min(step * self.rows_per_step, len(self.rows)) if self.one_epoch else step * self.rows_per_step
+    @property
+    def batch(self) -> int: ...  # tokens a step, unless an update gives its own count
 
-    def batch_at(self, step: int) -> Batch:
-        return self.rows.shuffled(self.rows_before(step), self.rows_before(step + 1), self.seed)
+    def updates(self, run: "Run") -> Iterator[Update | None]:
+        """From `run.step` on. They must depend on nothing but the step and the weights, or resuming is not exact."""
+
+
+SomeLessons = TypeVar("SomeLessons", bound=Lessons)
 
 
 @dataclass(frozen=True)
@@ -57,6 +48,7 @@ class Evaluation:
     key: str  # of the metrics line that `measure` returns
     every: int  # steps, and once at the end; -1 for never
     measure: Callable[[int], dict[str, Any]]
+    at_start: bool = False  # before the first update too
 
 
 @dataclass(frozen=True)
@@ -98,7 +90,7 @@ def collector_paused() -> Iterator[None]:
 
 
 @dataclass
-class Run:
+class Run(Generic[SomeLessons]):
     folder: Path
     world: World
     model: GPT
@@ -106,7 +98,7 @@ class Run:
     optimizer: ShardedOptimizer
     kernels: Kernels
     device_batch_size: int
-    course: Course
+    course: SomeLessons
     limits: Limits
     wandb_name: str | None
     step: int = 0  # updates finished
@@ -158,27 +150,16 @@ class Run:
 
     def _train(self, evaluations: Sequence[Evaluation]) -> None:
         course, world, limits = self.course, self.world, self.limits
-        steps = range(self.step, course.steps)
-        updates = train(
-            self.model,
-            self.optimizer,
-            course.batch_at,
-            course.schedule,
-            steps,
-            world,
-            self.kernels,
-            self.device_batch_size,
-        )
+        first, updates = self.step, course.updates(self)
         next_save = time.monotonic() + limits.save_seconds
         with ExitStack() as steady:
             self._journal.restart_clock()
             for update in updates:
                 if update is not None:
-                    if self.step == steps.start:  # the first step, which compiles the optimizer, is over
+                    if self.step == first:  # the first step, which compiles the optimizer, is over
                         steady.enter_context(world.patience(False))
                     self.step = update.step
                     self._journal.record(update)
-                    self._announce_epoch()
                     self._check_wandb()
                 now = time.monotonic()
                 signalled, over_budget, clock_says_save = world.any(
@@ -195,18 +176,12 @@ class Run:
                     next_save = time.monotonic() + limits.save_seconds
                 self._evaluate(evaluations)
 
-    def _is_due(self, every: int) -> bool:
-        return every > 0 and self.step > 0 and (self.step % every == 0 or self.step == self.course.steps)
-
-    def _announce_epoch(self) -> None:
-        rows = len(self.course.rows)
-        before, now = (max(1, -(-self.course.rows_before(step) // rows)) for step in (self.step - 1, self.step))
-        if now > before and (before < 10 or now.bit_length() > before.bit_length()):  # ever more rarely
-            say(f"Epoch {now} starts at step {self.step}: the model has seen all the rows before.")
+    def _is_due(self, every: int, at_start: bool = False) -> bool:
+        return every > 0 and (self.step > 0 or at_start) and (self.step % every == 0 or self.step == self.course.steps)
 
     def _evaluate(self, evaluations: Sequence[Evaluation]) -> dict[str, Any]:
         figures: dict[str, Any] = {}
-        for evaluation in (evaluation for evaluation in evaluations if self._is_due(evaluation.every)):
+        for evaluation in (each for each in evaluations if self._is_due(each.every, each.at_start)):
             self._journal.catch_up()
             try:
                 with self.world.patience():

@@ -33,3 +33,13 @@ class FinetuneSchedule:
     def __call__(self, step: int) -> StepSettings:
         rate = 0.8 * min(1, 2 * (1 - step / self.steps))
         return StepSettings(rate, 0.85 + 0.10 * min(1, step / 300), 0.0)
+
+
+@dataclass(frozen=True)
+class PolicySchedule:
+    """A twentieth of pretraining's rates, falling to zero: a reward says far less than a text does."""
+
+    steps: int
+
+    def __call__(self, step: int) -> StepSettings:
+        return StepSettings(0.05 * (1 - step / self.steps), 0.95, 0.0)

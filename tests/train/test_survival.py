@@ -21,8 +21,8 @@ from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import RunError, Stopped, UserError
 from nanochat.runtime.world import World
 from nanochat.train import state
+from nanochat.train.course import Course
 from nanochat.train.groups import Rates, parameter_groups
-from nanochat.train.run import Course
 from tests.helpers import command, in_process, metrics, nanochat
 from tests.models import CPU, alone
 from tests.toy import fresh, snapshot, started, wait_for_step, weights_bytes

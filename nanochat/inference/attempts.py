@@ -1,0 +1,52 @@
+"""Several sampled tries at each problem, marked. RL learns from them, and pass@k measures with them."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nanochat.inference.engine import Engine
+from nanochat.inference.reply import Request, Token
+from nanochat.tasks.task import Problem
+from nanochat.tokenizer.chat import Part, parse_reply, render_question
+
+
+class Attempt(NamedTuple):
+    tokens: list[int]  # the prompt and the reply
+    sampled: list[bool]  # for each: did the model choose it?
+    reply: list[Part]
+    reward: float
+
+
+@dataclass(frozen=True)
+class Attempter:
+    engine: Engine
+    max_tokens: int
+    temperature: float
+    top_k: int
+
+    def attempt(self, problems: Sequence[tuple[Problem, str]], samples: int) -> list[list[Attempt]]:
+        """For each problem, which comes with a seed, its tries. All of them share the engine's batch."""
+        tokenizer, requests = self.engine.tokenizer, []
+        for problem, seed in problems:
+            prompt = [tokenizer.bos, *render_question(tokenizer, problem.question)]
+            seeds = random.Random(seed).sample(range(2**32), samples)
+            requests += [Request(prompt, self.max_tokens, self.temperature, self.top_k, each) for each in seeds]
+        replies: list[list[Token]] = [[] for _ in requests]
+        for token in self.engine.stream(requests):
+            replies[token.request].append(token)
+
+        groups: list[list[Attempt]] = [[] for _ in problems]
+        for index, (request, reply) in enumerate(zip(requests, replies, strict=True)):
+            ids, (problem, _) = [token.id for token in reply], problems[index // samples]
+            sampled = [False] * len(request.prompt) + [not token.forced for token in reply]
+            parts = parse_reply(tokenizer, ids)
+            groups[index // samples].append(Attempt(request.prompt + ids, sampled, parts, float(problem.reward(parts))))
+        return groups
+
+
+def pass_at(k: int, rewards: Sequence[float]) -> float:
+    """The chance that k of these tries, drawn at random, hold a right one."""
+    wrong = sum(reward < 1 for reward in rewards)
+    return 1 - math.comb(wrong, k) / math.comb(len(rewards), k)

@@ -1,0 +1,8 @@
+"""`nanochat rl`, under the name that users of karpathy/nanochat type."""
+
+import sys
+
+from nanochat.cli import main
+
+if __name__ == "__main__":
+    main(["rl", *sys.argv[1:]])
