@@ -1,0 +1,172 @@
+"""Where a training step's time goes. The loop runs unchanged; we wrap what it is given.
+
+A GPU works through a queue, long after the host has moved on, so the host's clock would time only the queueing.
+Instead we put a mark in the queue wherever the phase changes, and read the marks at the end. Nothing waits for
+the device, so work overlaps as in a real run, and a phase is charged only what it holds the device up: for data
+and communication, the part that is not hidden behind computing.
+"""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import profile, record_function
+
+from nanochat.model.kernels import Compiler
+from nanochat.model.loss import fused_loss
+from nanochat.runtime.files import FORMAT_VERSIONS, atomic
+from nanochat.runtime.world import Wait, World
+from nanochat.train.journal import Instant
+from nanochat.train.loop import train
+from nanochat.train.run import Run, collector_paused
+
+PHASES = DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION = (
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "exposed communication",
+)
+WARM_STEPS = 3  # they compile, and fill the allocator's pools
+TIMED_STEPS, TIMED_SECONDS = 5, 2.0  # at least
+TRACED_STEPS = 2  # apart from the timed ones, since tracing slows every operator
+
+Split = dict[str, float]  # seconds a step, by phase
+
+
+class Clock:
+    """Every moment belongs to one phase. What no wrapper claims is the loop's own work: reading and copying rows."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._phase = device, DATA
+        self.restart()
+
+    def restart(self) -> None:
+        self._marks = [(self._phase, Instant(self._device))]
+
+    def switch(self, phase: str) -> None:
+        self._phase = phase
+        self._marks.append((phase, Instant(self._device)))
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        outer = self._phase
+        self.switch(phase)
+        with record_function(phase):  # its label in the trace
+            yield
+        self.switch(outer)
+
+    def read(self) -> dict[str, float]:
+        """Seconds in each phase since the restart. Waits for the device."""
+        self.switch(self._phase)
+        seconds = dict.fromkeys(PHASES, 0.0)
+        for (phase, began), (_, ended) in pairwise(self._marks):
+            seconds[phase] += ended.seconds_since(began)
+        return seconds
+
+
+@dataclass(kw_only=True)
+class TimedWorld(World):
+    """Between a collective's start and the wait for it, it travels behind other work, and costs nothing."""
+
+    clock: Clock
+
+    def _start(self, collective: Callable[..., Any], *tensors: Tensor, **options: Any) -> Wait:
+        if self.size == 1:
+            return lambda: None
+        timed = self.clock.during(COMMUNICATION)
+        return timed(timed(super()._start)(collective, *tensors, **options))
+
+
+def with_timed_head(compile: Compiler, clock: Clock) -> Compiler:
+    """The chunked loss does the head's backward pass inside `model.loss`: it is what follows each chunk's loss."""
+
+    def timed_chunk(*arguments: Any, **options: Any) -> Tensor:
+        clock.switch(FORWARD)
+        loss = compile(fused_loss)(*arguments, **options)
+        clock.switch(BACKWARD)
+        return loss
+
+    return lambda function: timed_chunk if function is fused_loss else compile(function)
+
+
+def endless_steps(run: Run) -> Iterator[None]:
+    """The run's first steps, as `Run` takes them but with nothing saved. Yields after each."""
+    course, world = run.course, run.world
+    steps, schedule = range(2**31), lambda step: course.schedule(step % course.steps)
+    for update in train(
+        run.model, run.optimizer, course.batch_at, schedule, steps, world, run.kernels, run.device_batch_size
+    ):
+        world.any(False)  # a real run's vote on whether to stop
+        if update is not None:
+            yield
+
+
+def take(steps: Iterator[None], count: int) -> None:
+    for _ in range(count):
+        next(steps)
+
+
+def stretch(steps: Iterator[None], world: World) -> Iterator[None]:
+    """Enough steps to time, and as many on every rank."""
+    taken, deadline = 0, time.monotonic() + TIMED_SECONDS
+    while world.any(taken < TIMED_STEPS or time.monotonic() < deadline)[0]:
+        yield next(steps)
+        taken += 1
+
+
+def timed(run: Run, clock: Clock) -> Run:
+    """The same run, with each thing that the loop calls on the clock."""
+    world = run.optimizer.world = TimedWorld(**vars(run.world), clock=clock)
+    model: Any = SimpleNamespace(
+        loss=clock.during(FORWARD)(run.model.loss),
+        cast_weights=clock.during(OPTIMIZER)(run.model.cast_weights),  # the last part of an update, with fp8
+    )
+    optimizer: Any = SimpleNamespace(
+        backward=clock.during(BACKWARD)(run.optimizer.backward), step=clock.during(OPTIMIZER)(run.optimizer.step)
+    )
+    kernels = replace(run.kernels, compile=with_timed_head(run.kernels.compile, clock))
+    return replace(run, world=world, model=model, optimizer=optimizer, kernels=kernels)
+
+
+def profile_steps(run: Run, trace: Path) -> list[Split]:
+    """Returns every rank's split, and writes rank 0's trace. The run is used up."""
+    world, clock = run.world, Clock(run.world.device)
+    watched = timed(run, clock)
+    steps = endless_steps(watched)
+    with collector_paused():
+        take(steps, WARM_STEPS)
+        clock.restart()
+        count = sum(1 for _ in stretch(steps, watched.world))
+        splits = world.gather({phase: seconds / count for phase, seconds in clock.read().items()})
+        with profile() if world.is_main else nullcontext() as profiler:
+            if profiler:
+                note = {"format": "nanochat.experiment", "version": FORMAT_VERSIONS["experiment"], "splits": splits}
+                profiler.add_metadata_json("nanochat", json.dumps(note))
+            take(steps, TRACED_STEPS)
+
+    def write_trace() -> None:
+        assert profiler is not None
+        with atomic(trace) as partial:
+            profiler.export_chrome_trace(str(partial))
+
+    world.on_main(write_trace)
+    return splits
+
+
+def seconds_per_step(run: Run) -> float:
+    """The median of a short stretch after the warm-up, on the slowest rank. The run is used up."""
+    world, steps = run.world, endless_steps(run)
+    with collector_paused():
+        take(steps, WARM_STEPS)
+        marks = [Instant(world.device), *(Instant(world.device) for _ in stretch(steps, world))]
+    return max(world.gather(statistics.median(ended.seconds_since(began) for began, ended in pairwise(marks))))
