@@ -81,6 +81,9 @@ def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
         ]:
             ending = "-00000-of-00001.parquet"
             hub.add(repo, {name + ending: first_rows(tasks / (stand_in + ending), 100, tmp_path)})
+        for repo in ("allenai/ai2_arc", "cais/mmlu", "openai/gsm8k", "openai/openai_humaneval"):
+            for file in (tasks / repo).glob("*/test-*.parquet"):
+                hub.add(repo, {f"{file.parent.name}/{file.name}": first_rows(file, 3, tmp_path)})
         hub.fail("shard_00001.parquet", "damaged", times=1)
         env = hub.env | {
             "NANOCHAT_DIR": str(out),

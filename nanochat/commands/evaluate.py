@@ -14,37 +14,53 @@ from nanochat.commands.machine import load_for_inference, open_machine
 from nanochat.data.rows import PackedCorpus
 from nanochat.evals.bpb import EVAL_TOKENS, bits_per_byte
 from nanochat.evals.bundle import open_bundle
+from nanochat.evals.chat import BASELINES, BATCH_PROBLEMS, check_marking, evaluate_chat, open_chat_tasks
 from nanochat.evals.core import evaluate_core
 from nanochat.evals.fast_scoring import batch_tokens, choose_scorer
 from nanochat.evals.hf_scoring import HfScorer
+from nanochat.evals.results import TaskResult, is_capped, suite_score, suite_stderr
 from nanochat.evals.scoring import Scorer
-from nanochat.runtime.console import print_table, say
+from nanochat.inference.engine import Engine
+from nanochat.runtime.console import is_main_process, print_table, say
 from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.files import partial_path, write_text
 from nanochat.runtime.world import World
 
 HF = "hf:"
 Report = dict[str, Any]
+SUITES_OF_FLAG = {
+    "tasks": ("core", "chat"),
+    "max_per_task": ("core", "chat"),
+    "samples": ("core", "chat"),
+    "bundle": ("core",),
+    "task_data": ("chat",),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(WorkspaceFlags, DeviceFlags):
     model: str
     """A model folder, or hf:NAME for a model of the transformers library (CORE only)."""
-    suite: Literal["core", "bpb"] = "core"
-    """CORE, or bits per byte on the validation rows of the workspace."""
+    suite: Literal["core", "bpb", "chat"] = "core"
+    """CORE, bits per byte on the validation rows of the workspace, or ChatCORE for a chat model."""
     tasks: tuple[str, ...] = ()
-    """Only these tasks of CORE, with spaces or commas between them."""
+    """Only these tasks, with spaces or commas between them. The chat suite also offers arithmetic and spelling."""
     max_per_task: int | None = None
-    """Only the first examples of each task. Their prompts are those of the full run."""
+    """Only so many examples of each task. Their prompts are those of the full run."""
     bundle: Path | None = None
     """A folder with CORE's data. By default DIR/eval_bundle, which is downloaded the first time."""
+    task_data: Path | None = None
+    """A folder that holds the chat tasks' data sets, in place of the Hub."""
     eval_tokens: int = EVAL_TOKENS
     """The most tokens to measure bits per byte on."""
     json: Path | None = None
     """Write the result to this file as well."""
     samples: Path | None = None
-    """Write a JSON line for each example of CORE to this file."""
+    """Write a JSON line for each example to this file."""
+
+    @property
+    def task_names(self) -> list[str]:
+        return [name for given in self.tasks for name in given.split(",")]
 
 
 def main(config: Config) -> None:
@@ -58,10 +74,15 @@ def main(config: Config) -> None:
 def check(config: Config) -> None:
     require(config.max_per_task is None or config.max_per_task > 0, "--max-per-task must be at least 1.")
     require(config.eval_tokens > 0, "--eval-tokens must be at least 1.")
-    if config.suite == "bpb":
-        require(not config.model.startswith(HF), "An hf: model cannot read our rows. Use --suite core.")
-        for flag in ("tasks", "max_per_task", "bundle", "samples"):
-            require(not getattr(config, flag), f"--{flag.replace('_', '-')} is for --suite core. Drop it.")
+    require(
+        config.suite == "core" or not config.model.startswith(HF), "An hf: model has its own tokens. Use --suite core."
+    )
+    for name, suites in SUITES_OF_FLAG.items():
+        flag = name.replace("_", "-")
+        require(
+            config.suite in suites or not getattr(config, name),
+            f"--{flag} is for --suite {' or '.join(suites)}. Drop it.",
+        )
     outputs = {flag: getattr(config, flag).resolve() for flag in ("json", "samples") if getattr(config, flag)}
     require(len(set(outputs.values())) == len(outputs), "--json and --samples must be different files.")
     for flag, path in outputs.items():
@@ -75,37 +96,56 @@ def check(config: Config) -> None:
 
 
 def run_core(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
-    labels = [label for given in config.tasks for label in given.split(",")]
     folder = None if config.model.startswith(HF) else world.on_each(lambda: ModelFolder.open(Path(config.model)))
     bundle = world.on_each(lambda: open_bundle(config.dir, config.bundle))
-    world.on_each(lambda: bundle.select(labels))
+    world.on_each(lambda: bundle.select(config.task_names))
     scorer: Scorer
     if folder is None:
         scorer = world.on_each(lambda: HfScorer(config.model.removeprefix(HF), world, dtype))
     else:
         scorer = choose_scorer(*load_for_inference(folder, world, dtype), folder.tokenizer, world)
-    result = evaluate_core(scorer, bundle, world, config.max_per_task, labels)
-
-    limits = [f"capped at {config.max_per_task:,} a task"] if result.capped else []
-    if len(result.tasks) < len(bundle.tasks):
-        limits.append(f"{len(result.tasks)} of {len(bundle.tasks)} tasks")
-    rows = [
-        (label, f"{task.examples:,}", f"{task.accuracy:.4f}", f"{task.centered:.4f}")
-        for label, task in result.tasks.items()
-    ]
-    title = f"CORE ({', '.join(limits)})" if limits else "CORE"
-    total = title, f"{len(result.samples):,}", "", f"{result.core:.4f}"
-    print_table(("task", "examples", "accuracy", "centered"), [*rows, total])
-    if limits:
-        say("This was part of CORE: do not compare it with published scores.")
-    report = {
-        "core": result.core,
-        "complete": not limits,
-        "capped": result.capped,
-        "max_per_task": config.max_per_task,
-        "tasks": {label: asdict(task) for label, task in result.tasks.items()},
-    }
+    result = evaluate_core(scorer, bundle, world, config.max_per_task, config.task_names)
+    report = present("CORE", [task.label for task in bundle.tasks], result.tasks, config.max_per_task)
     return report, [vars(sample) for sample in result.samples]
+
+
+def run_chat(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
+    folder = world.on_each(lambda: ModelFolder.open(Path(config.model)))
+    tasks = world.on_each(lambda: open_chat_tasks(config.task_names, config.task_data))
+    world.on_each(lambda: check_marking(tasks))
+    model, kernels = load_for_inference(folder, world, dtype)
+    engine = Engine(model, folder.tokenizer, kernels, BATCH_PROBLEMS, fixed_shapes=world.device.type == "cuda")
+    results, samples = evaluate_chat(engine, tasks, world, config.max_per_task)
+    return present("ChatCORE", list(BASELINES), results, config.max_per_task), [vars(sample) for sample in samples]
+
+
+def present(suite: str, members: list[str], tasks: dict[str, TaskResult], cap: int | None) -> Report:
+    """Prints the table and returns the JSON. Only the suite's `members` count towards its score."""
+    counted = [task for label, task in tasks.items() if label in members]
+    limits = [f"capped at {cap:,} a task"] if is_capped(counted) else []
+    if len(counted) < len(members):
+        limits.append(f"{len(counted)} of {len(members)} tasks")
+    rows = [
+        (label, f"{task.examples:,}", f"{task.accuracy:.4f}", f"{task.stderr:.4f}", f"{task.centered:.4f}")
+        for label, task in tasks.items()
+    ]
+    print_table(("task", "examples", "accuracy", "stderr", "centered"), rows)
+    score, stderr = (suite_score(counted), suite_stderr(counted)) if counted else (None, None)
+    if counted and is_main_process():
+        title = f"{suite} ({', '.join(limits)})" if limits else suite
+        print(f"{title}: {score:.4f}, standard error {stderr:.4f}")
+    if counted and limits:
+        say(f"This was part of {suite}: do not compare it with published scores.")
+    if others := [label for label in tasks if label not in members]:
+        say(f"Not part of {suite}: {', '.join(others)}.")
+    return {
+        suite.lower(): score,
+        f"{suite.lower()}_stderr": stderr,
+        "complete": not limits,
+        "capped": is_capped(tasks.values()),
+        "max_per_task": cap,
+        "tasks": {label: asdict(task) for label, task in tasks.items()},
+    }
 
 
 def run_bpb(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
@@ -123,7 +163,7 @@ def run_bpb(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, l
     return {"val_bpb": val_bpb, "capped": capped}, []
 
 
-SUITES = {"core": run_core, "bpb": run_bpb}
+SUITES = {"core": run_core, "bpb": run_bpb, "chat": run_chat}
 
 
 def save(config: Config, report: Report, samples: list[Report]) -> None:

@@ -7,6 +7,7 @@ from nanochat.commands.flags import DeviceFlags, WorkspaceFlags
 from nanochat.commands.machine import open_machine
 from nanochat.commands.sources import SourceFlags
 from nanochat.evals.bundle import open_bundle
+from nanochat.evals.chat import open_chat_tasks
 from nanochat.model.probe import choose_kernels
 
 
@@ -19,6 +20,8 @@ class Config(WorkspaceFlags, SourceFlags, DeviceFlags):
 def main(config: Config) -> None:
     bundle = open_bundle(config.dir, config.bundle)
     sources = config.sources()
+    chat_tasks = open_chat_tasks((), config.task_data)
     with open_machine(config) as (world, dtype):
         choose_kernels(world, dtype, head_dim=128)  # trying FlashAttention 3 downloads it
-    print(f"Ready: CORE's {len(bundle.tasks)} tasks, and {', '.join(source.name for source in sources)}.")
+    conversations = ", ".join(source.name for source in sources)
+    print(f"Ready: CORE's {len(bundle.tasks)} tasks, ChatCORE's {len(chat_tasks)}, and {conversations}.")

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from statistics import fmean
 
 from nanochat.evals.bundle import Bundle, CoreTask
 from nanochat.evals.prompts import Prompt, build_prompt
+from nanochat.evals.results import TaskResult, is_capped, suite_score, summarize
 from nanochat.evals.scoring import Score, Scorer
 from nanochat.runtime.console import progress
 from nanochat.runtime.errors import require
@@ -32,25 +32,17 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class TaskResult:
-    accuracy: float
-    centered: float
-    examples: int  # that were scored
-    available: int
-
-
-@dataclass(frozen=True)
 class CoreResult:
     tasks: dict[str, TaskResult]
     samples: list[Sample]
 
     @property
     def core(self) -> float:
-        return fmean(task.centered for task in self.tasks.values())
+        return suite_score(self.tasks.values())
 
     @property
     def capped(self) -> bool:
-        return any(task.examples < task.available for task in self.tasks.values())
+        return is_capped(self.tasks.values())
 
 
 def evaluate_core(
@@ -75,7 +67,10 @@ def evaluate_core(
     by_task: dict[str, list[Sample]] = {task.label: [] for task in chosen}
     for sample in sorted(world.split(items, score_share), key=lambda sample: sample.index):
         by_task[sample.task].append(sample)
-    results = {task.label: _summarize(task, by_task[task.label]) for task in chosen}
+    results = {
+        task.label: summarize([float(sample.correct) for sample in by_task[task.label]], task.baseline, task.size)
+        for task in chosen
+    }
     return CoreResult(results, [sample for samples in by_task.values() for sample in samples])
 
 
@@ -98,8 +93,3 @@ def _sample(task: CoreTask, prompt: Prompt, scores: list[Score]) -> Sample:
     correct = bool(ranking) and (scores[0].exact if prompt.gold is None else ranking[0][1] == prompt.gold)
     lengths, starts = [len(option.tokens) for option in options], [option.start for option in options]
     return Sample(task.label, prompt.index, lengths, starts, losses, correct)
-
-
-def _summarize(task: CoreTask, samples: list[Sample]) -> TaskResult:
-    accuracy = fmean(sample.correct for sample in samples)
-    return TaskResult(accuracy, (accuracy - task.baseline) / (1 - task.baseline), len(samples), task.size)

@@ -12,7 +12,7 @@ from nanochat.runtime.files import fingerprint
 from nanochat.tasks.calculator import calculate
 from nanochat.tokenizer.chat import Conversation, Part, parts_of, text_of
 
-NUMBER = r"-?(?:[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?|\.[0-9]+)"
+NUMBER = r"-?(?:[0-9]+(?:,[0-9]+)*(?:\.[0-9]+)?|\.[0-9]+)"
 
 
 class Task(Protocol):

@@ -35,6 +35,9 @@ def test_a_capped_run_says_so_everywhere(reference_model, tmp_path, capsys):
     result, samples = outputs(tmp_path / "new")
     assert result["capped"] and not result["complete"]
     assert result["tasks"]["copa"]["accuracy"] == 4 / 6 and result["core"] == pytest.approx(1 / 3)
+    errors = [math.sqrt(task["accuracy"] * (1 - task["accuracy"]) / 6) for task in result["tasks"].values()]
+    assert [task["stderr"] for task in result["tasks"].values()] == pytest.approx(errors)
+    assert result["core_stderr"] == pytest.approx(math.hypot(*errors))  # doubled by centring, halved by the mean
     assert len(samples) == 12 and {"task", "index", "scores", "correct"} <= set(samples[0])
     assert "CORE (capped at 6 a task, 2 of 22 tasks)" in capsys.readouterr().out
 

@@ -1,0 +1,146 @@
+"""ChatCORE: CORE's idea for a chat model, which can be asked a question outright.
+
+Multiple choice takes one forward pass: of the letters on offer, which would the reply most likely start with?
+Other problems take a greedy reply, with the calculator, which the task then marks.
+
+Rounding depends on what shares a batch. So the batches are made first and dealt to the ranks whole, and the
+number of ranks changes no answer.
+
+Shapes: B problems, T time, C width, V vocabulary.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from nanochat.evals.fast_scoring import batch_tokens
+from nanochat.evals.results import TaskResult, summarize
+from nanochat.evals.scoring import padded
+from nanochat.inference.engine import Engine
+from nanochat.inference.reply import Request
+from nanochat.runtime.console import progress
+from nanochat.runtime.errors import RunError, require
+from nanochat.runtime.world import World
+from nanochat.tasks.catalog import SCORABLE, open_problems
+from nanochat.tasks.task import Problem
+from nanochat.tokenizer.chat import Part, parse_reply, parts_of, render_question
+
+BASELINES = {"ARC-Easy": 0.25, "ARC-Challenge": 0.25, "MMLU": 0.25, "GSM8K": 0.0, "HumanEval": 0.0}  # ChatCORE's tasks
+MAX_TOKENS = 512
+BATCH_PROBLEMS = 32
+ROUND_BATCHES = 4  # a rank does so many between two meetings, which is how the watchdog sees that work goes on
+MARKERS = 4  # threads: marking a program is waiting for another process
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Sample:
+    task: str
+    index: int  # among the task's problems, in their own order
+    reply: list[Part]
+    scores: list[float | None]  # multiple choice: each letter's loss; None where it is not finite
+    reward: float
+    correct: bool
+
+
+class Answer(NamedTuple):
+    reply: list[Part]
+    scores: list[float | None]
+
+
+def open_chat_tasks(names: Sequence[str], task_data: Path | None) -> dict[str, list[Problem]]:
+    """The test problems by label; without `names`, ChatCORE's. ARC-Easy and arc_easy are the same task."""
+
+    def catalog_name(label: str) -> str:
+        return label.lower().replace("-", "_")
+
+    labels = {catalog_name(label): label for label in (*SCORABLE, *BASELINES)}
+    for name in names:
+        require(
+            catalog_name(name) in labels,
+            f"--suite chat has no task {name!r}. Choose from {', '.join(labels.values())}.",
+        )
+    chosen = dict.fromkeys(map(catalog_name, names or BASELINES))
+    return {labels[name]: open_problems(name, "test", task_data) for name in chosen}
+
+
+def check_marking(tasks: dict[str, list[Problem]]) -> None:
+    """On a machine that cannot run programs, every model would score 0 on them and nobody would know why."""
+    for label, (first, *_) in tasks.items():
+        if first.reward(parts_of({"role": "assistant", "content": first.solution})) != 1:
+            raise RunError(
+                f"{label} fails its own first solution here. Check --task-data, or leave it out with --tasks."
+            )
+
+
+def evaluate_chat(
+    engine: Engine, tasks: dict[str, list[Problem]], world: World, max_per_task: int | None = None
+) -> tuple[dict[str, TaskResult], list[Sample]]:
+    """Every rank calls this, and gets the whole result."""
+    results, samples = {}, []
+    for label, problems in tasks.items():
+        indices = list(range(len(problems)))
+        Random(1337).shuffle(indices)  # MMLU is sorted by subject, so its first problems are no fair sample
+        scored = _score_task(engine, label, problems, indices[:max_per_task], world)
+        guessing = fmean(1 / len(problem.letters) if problem.letters else 0 for problem in problems)
+        results[label] = summarize([sample.reward for sample in scored], BASELINES.get(label, guessing), len(problems))
+        samples += scored
+    return results, samples
+
+
+def _score_task(engine: Engine, label: str, problems: list[Problem], indices: list[int], world: World) -> list[Sample]:
+    def score_share(share: Sequence[list[int]]) -> Iterator[Sample]:
+        for batch in share:
+            asked = [problems[index] for index in batch]
+            answers = answer(engine, asked)
+            with ThreadPoolExecutor(MARKERS) as pool:
+                rewards = list(pool.map(lambda problem, given: problem.reward(given.reply), asked, answers))
+            for index, given, reward in zip(batch, answers, rewards, strict=True):
+                yield Sample(label, index, given.reply, given.scores, reward, reward == 1)
+
+    longest_first = sorted(indices, key=lambda index: -len(problems[index].question))  # like lengths pad least
+    samples: list[Sample] = []
+    with progress(label, len(indices)) as show:
+        for batches in _pieces(_pieces(longest_first, BATCH_PROBLEMS), ROUND_BATCHES * world.size):
+            samples += world.split(batches, score_share)
+            show(len(samples), "")
+    return sorted(samples, key=lambda sample: sample.index)
+
+
+def answer(engine: Engine, problems: list[Problem]) -> list[Answer]:
+    tokenizer = engine.tokenizer
+    prompts = [[tokenizer.bos, *render_question(tokenizer, problem.question)] for problem in problems]
+    if all(problem.letters for problem in problems):
+        logits = _next_logits(engine, prompts)
+        return [_choose(engine, row, problem.letters) for row, problem in zip(logits, problems, strict=True)]
+    replies = engine.generate([Request(prompt, MAX_TOKENS) for prompt in prompts])
+    return [Answer(parse_reply(tokenizer, reply), []) for reply in replies]
+
+
+@torch.no_grad()
+def _next_logits(engine: Engine, prompts: list[list[int]]) -> torch.Tensor:
+    """(B, V) on the host, for the token after each prompt."""
+    model, last = engine.model, []
+    for rows in _pieces(prompts, max(1, batch_tokens(model) // max(map(len, prompts)))):
+        hidden = model.hidden(padded(rows).to(model.device), engine.kernels)  # (B, T, C)
+        last.append(hidden[range(len(rows)), [len(row) - 1 for row in rows]])
+    return model.logits(torch.cat(last)).cpu()
+
+
+def _choose(engine: Engine, logits: torch.Tensor, letters: str) -> Answer:
+    offered = logits[[engine.tokenizer.encode(letter)[0] for letter in letters]]
+    losses = [loss if math.isfinite(loss) else None for loss in (logits.logsumexp(dim=0) - offered).tolist()]
+    if None in losses:  # a diverged model has no opinion, and must not get a quarter right for it
+        return Answer([], losses)
+    return Answer([{"type": "text", "text": letters[int(offered.argmax())]}], losses)
+
+
+def _pieces(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,104 @@
+import os
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from nanochat.runtime.errors import UserError
+from nanochat.tasks import execution
+from nanochat.tasks.execution import LIMITS, run_program
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("assert 1 + 1 == 3", "AssertionError"),
+        ("def broken(:", "SyntaxError"),
+        ("\0 \ud800", "Error"),
+        ("import sys; sys.exit(0)", "SystemExit"),
+        ("import os; os._exit(0)", "ended early with code 0"),
+        ("import os; print('passed', 'OK', True, flush=True); os._exit(0)", "ended early"),
+        ("while True: pass", "too much time"),
+        ("hoard = []\nwhile True: hoard.append('x' * 10**7)", "emory"),
+        ("while True: print('x' * 1000)", "too much output"),
+        ("open('big', 'wb').write(bytes(10**7))", "too large"),
+        ("input()", "EOFError"),
+        ("def f(): f()\nf()", "RecursionError"),
+        ("import os; os.fork()", "not allowed"),
+        ("import subprocess; subprocess.run(['true'])", "not allowed"),
+        ("import os; os.kill(os.getpid(), 0)", "not allowed"),
+        ("import socket; socket.socket()", "not allowed"),
+        ("import nanochat", "ModuleNotFoundError"),
+    ],
+)
+def test_bad_programs_fail_and_say_why(source, reason):
+    outcome = run_program(source, replace(LIMITS, cpu_seconds=1, memory_bytes=2**27))
+    assert not outcome.passed and reason in outcome.reason
+
+
+def test_a_sleeper_is_ended_by_the_clock():
+    assert run_program("import time; time.sleep(600)", replace(LIMITS, wall_seconds=0.3)).reason == "too much time"
+
+
+def test_an_ordinary_program_passes_without_the_users_environment(monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "private")
+    source = """
+import dataclasses, os, shutil, threading, time
+assert "SOME_TOKEN" not in os.environ and "PATH" not in os.environ and os.listdir() == []
+os.makedirs("a/b"); open("a/b/c", "w").write("é"); shutil.rmtree("a")
+@dataclasses.dataclass
+class Point:
+    x: "int"
+print("你好")
+threading.Thread(target=time.sleep, args=[600]).start()
+if __name__ == "__main__":
+    input()
+"""
+    assert run_program(source) == (True, "")
+
+
+def test_the_scratch_folder_is_deleted():
+    scratch = run_program("import os; open('left', 'w'); raise ValueError(os.getcwd())").reason.split(": ")[1]
+    assert "nanochat-" in scratch and not os.path.exists(scratch)
+
+
+@pytest.mark.parametrize(
+    "accident",
+    ["open(path, 'w')", "os.remove(path)", "os.rename(path, 'mine')", "shutil.rmtree(os.path.dirname(path))"],
+)
+def test_files_outside_the_scratch_folder_survive(tmp_path, accident):
+    (tmp_path / "model").write_text("precious")
+    outcome = run_program(f"import os, shutil; path = {str(tmp_path / 'model')!r}; {accident}")
+    assert "outside the scratch folder" in outcome.reason and (tmp_path / "model").read_text() == "precious"
+
+
+@pytest.fixture
+def unconfined(tmp_path, monkeypatch):
+    """A child that sets no limits on itself, as if the system declined them: only the parent's watch is left."""
+    script = execution.CHILD.read_text().replace("    set_limits(orders)\n", "").replace("sys.addaudithook", "id")
+    (tmp_path / "child.py").write_text(script)
+    monkeypatch.setattr(execution, "CHILD", tmp_path / "child.py")
+
+
+def test_memory_is_watched_where_the_kernel_does_not_limit_it(unconfined):
+    outcome = run_program("import time; held = 'x' * 10**8; time.sleep(600)", replace(LIMITS, memory_bytes=2**26))
+    assert outcome == (False, "too much memory")
+
+
+def test_a_programs_own_children_are_killed(unconfined):
+    sleeper = [sys.executable, "-c", "import time; time.sleep(60)"]
+    source = f"import subprocess; raise ValueError(subprocess.Popen({sleeper}).pid)"
+    pid, deadline = int(run_program(source).reason.split(": ")[1]), time.monotonic() + 20
+    with pytest.raises(psutil.NoSuchProcess):
+        while time.monotonic() < deadline:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:  # in a container, nobody may reap it
+                raise psutil.NoSuchProcess(pid)
+            time.sleep(0.01)
+
+
+def test_an_unsupported_system_is_named(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Linux and macOS"):
+        patch.setattr(os, "name", "nt")
+        run_program("pass")
