@@ -24,6 +24,9 @@ FORMAT_VERSIONS = {
     "kernels": 1,
     "experiment": 1,
     "logbook": 1,
+    "plan": 1,
+    "doctor": 1,
+    "export": 1,
 }
 
 

@@ -1,0 +1,184 @@
+"""A nanochat model for the transformers library. This file travels with the weights and needs nothing else.
+
+It is GPT-2 with RMS norms, rotary positions, normalised queries and keys, sliding windows and a squared ReLU,
+and four extras: each token is smeared with the one before it, some layers look up a value by token, every
+layer sees the input afresh, and part of the halfway stream is backed out before the head.
+
+Shapes: B batch, T new tokens, S cached and new tokens, C width, H heads, D head size, V vocabulary.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+SMEAR_CHANNELS, VALUE_GATE_CHANNELS = 24, 12
+ROTARY_BASE, LOGIT_CAP = 100_000, 15
+
+
+class NanochatGPTConfig(PreTrainedConfig):
+    model_type = "nanochat_gpt"  # "nanochat" is an older architecture, inside transformers
+
+    def __init__(
+        self,
+        vocab_size: int = 32768,
+        hidden_size: int = 128,
+        intermediate_size: int = 512,
+        num_hidden_layers: int = 1,
+        num_attention_heads: int = 1,
+        max_position_embeddings: int = 2048,  # the length of a training row; longer inputs work
+        windows: Sequence[int] = (2048,),  # for each layer, how many earlier tokens a token sees
+        norm_scales: bool = False,
+        use_cache: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.vocab_size, self.hidden_size, self.intermediate_size = vocab_size, hidden_size, intermediate_size
+        self.num_hidden_layers, self.num_attention_heads = num_hidden_layers, num_attention_heads
+        self.max_position_embeddings, self.windows = max_position_embeddings, list(windows)
+        self.norm_scales, self.use_cache = norm_scales, use_cache
+
+
+def rms(x: Tensor, scale: Tensor | None = None) -> Tensor:
+    x = F.rms_norm(x, (x.size(-1),), eps=2**-23)
+    return x if scale is None else x * scale.to(x.dtype)
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin, (first, second) = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x.chunk(2, dim=-1)
+    return torch.cat([first * cos + second * sin, second * cos - first * sin], dim=-1)
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """(B, T, C) -> (B, H, T, D)"""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: NanochatGPTConfig, layer: int, gated: bool) -> None:
+        super().__init__()
+        C, self.heads, self.layer = config.hidden_size, config.num_attention_heads, layer
+        self.query, self.key, self.value, self.output = (nn.Linear(C, C, bias=False) for _ in range(4))
+        if gated:
+            self.value_gate = nn.Linear(VALUE_GATE_CHANNELS, self.heads, bias=False)
+
+    def forward(
+        self, x: Tensor, looked_up: Tensor | None, embedded: Tensor, angles: Tensor, mask: Tensor, cache: Any
+    ) -> Tensor:
+        H = self.heads
+        q, k, v = (by_head(projection(x), H) for projection in (self.query, self.key, self.value))
+        if looked_up is not None:
+            gate = 3 * torch.sigmoid(self.value_gate(x[..., :VALUE_GATE_CHANNELS]))  # (B, T, H)
+            v = v + by_head(gate, H) * by_head(looked_up, H)
+        q, k = 1.2 * rms(rotate(q, angles)), 1.2 * rms(rotate(k, angles))
+        if cache is not None:
+            # The smear needs earlier embeddings. They ride in the first layer's cache as H more heads, so that
+            # whatever reorders or crops the cache (beam search, assisted decoding) does the same to them.
+            if self.layer == 0:
+                k, v = (torch.cat([own, by_head(embedded, H)], dim=1) for own in (k, v))
+            k, v = (kept[:, :H].to(q.dtype) for kept in cache.update(k, v, self.layer))  # (B, H, S, D)
+        return self.output(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, config: NanochatGPTConfig, layer: int) -> None:
+        super().__init__()
+        C, has_table = config.hidden_size, layer % 2 == (config.num_hidden_layers - 1) % 2
+        self.stream_weight, self.input_weight = nn.Parameter(torch.ones(())), nn.Parameter(torch.zeros(()))
+        self.attention = SelfAttention(config, layer, has_table)
+        self.value_table = nn.Embedding(config.vocab_size, C) if has_table else None
+        self.norm_scale = nn.Parameter(torch.ones(C)) if config.norm_scales else None
+        self.up = nn.Linear(C, config.intermediate_size, bias=False)
+        self.down = nn.Linear(config.intermediate_size, C, bias=False)
+
+    def forward(
+        self, x: Tensor, x0: Tensor, tokens: Tensor, embedded: Tensor, angles: Tensor, mask: Tensor, cache: Any
+    ) -> Tensor:
+        x = self.stream_weight * x + self.input_weight * x0
+        looked_up = None if self.value_table is None else self.value_table(tokens)
+        x = x + self.attention(rms(x), looked_up, embedded, angles, mask, cache)
+        return x + self.down(F.relu(self.up(rms(x, self.norm_scale))).square())
+
+
+class NanochatGPTForCausalLM(PreTrainedModel, GenerationMixin):
+    config_class = NanochatGPTConfig
+    _input_embed_layer = "embedding"
+    _no_split_modules = ["Block"]  # noqa: RUF012
+    _keep_in_fp32_modules_strict = ["_weight", "smear_gate", "norm_scale"]  # noqa: RUF012
+    _supports_sdpa = True
+
+    def __init__(self, config: NanochatGPTConfig) -> None:
+        super().__init__(config)
+        self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.smear_gate, self.smear_weight = nn.Parameter(torch.zeros(SMEAR_CHANNELS)), nn.Parameter(torch.zeros(()))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
+        self.backout_weight = nn.Parameter(torch.zeros(()))
+        self.norm_scale = nn.Parameter(torch.ones(config.hidden_size)) if config.norm_scales else None
+        self.head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.loss_type = "ForCausalLM"
+        self.post_init()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.head
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        past_key_values: Any = None,  # the cache's name in earlier versions of transformers
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """`attention_mask` is (B, S), with 0 for padding, which may be anywhere. Positions follow from it."""
+        cache = past_key_values if cache is None else cache
+        if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
+            cache = DynamicCache()
+        if cache is not None and not isinstance(cache, DynamicCache):
+            raise ValueError(f"This model works with the default DynamicCache, not with {type(cache).__name__}.")
+        (B, T), past = input_ids.shape, 0 if cache is None else cache.get_seq_length()
+        real = input_ids.new_ones(B, past + T).bool() if attention_mask is None else attention_mask.bool()
+        if real.shape != (B, past + T):
+            raise ValueError(f"attention_mask must cover the cached and the new tokens: {(B, past + T)}.")
+
+        columns, positions = torch.arange(past + T, device=real.device), real.cumsum(dim=1) - 1  # (S,), (B, S)
+        distance = (positions[:, past:, None] - positions[:, None])[:, None]  # (B, 1, T, S)
+        # Padding sees itself, since a query that sees nothing would give NaN.
+        earlier, itself = real[:, None, None] & (columns < columns[past:, None]), columns == columns[past:, None]
+        masks = {window: earlier & (distance <= window) | itself for window in set(self.config.windows)}
+        D = self.config.hidden_size // self.config.num_attention_heads
+        speeds = 1 / torch.pow(ROTARY_BASE, torch.arange(0, D, 2, device=real.device) / D)
+        angles = positions[:, None, past:, None] * speeds  # (B, 1, T, D/2)
+
+        embedded = rms(self.embedding(input_ids))
+        x = x0 = middle = self.smear(embedded, real, cache)
+        states = []
+        for layer, (block, window) in enumerate(zip(self.blocks, self.config.windows, strict=True)):
+            states += [x] if output_hidden_states else []
+            x = block(x, x0, input_ids, embedded, angles, masks[window], cache)
+            if layer == len(self.blocks) // 2:
+                middle = x
+        x = rms(x - self.backout_weight * middle.to(x.device), self.norm_scale)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = LOGIT_CAP * torch.tanh(self.head(x[:, kept]).float() / LOGIT_CAP)  # (B, T, V)
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(loss, logits, cache, (*states, x) if output_hidden_states else None)
+
+    def smear(self, embedded: Tensor, real: Tensor, cache: Any) -> Tensor:
+        """(B, T, C): mix into each token some of the last one before it that is not padding."""
+        past, known = real.size(1) - embedded.size(1), embedded
+        if past:
+            cached = cache.layers[0].values[:, self.config.num_attention_heads :]  # (B, H, S − T, D)
+            known = torch.cat([cached.transpose(1, 2).flatten(2).to(embedded), embedded], dim=1)  # (B, S, C)
+        latest = torch.where(real, torch.arange(real.size(1), device=real.device), -1).cummax(dim=1).values
+        before = F.pad(latest, (1, 0), value=-1)[:, past:-1]  # (B, T) columns; −1 if nothing came before
+        previous = known.take_along_dim(before.clamp(min=0)[..., None], dim=1)
+        gate = self.smear_weight * torch.sigmoid((embedded[..., :SMEAR_CHANNELS] * self.smear_gate).sum(dim=-1))
+        return embedded + (gate * (before >= 0))[..., None].to(embedded.dtype) * previous
