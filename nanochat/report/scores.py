@@ -1,6 +1,7 @@
 """A run's benchmark scores: from the files that `eval --json` left in its folder, or else from its metrics."""
 
 import json
+import math
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 from nanochat.report.reading import number, part, short_name, tolerant
 
 SUITES = "core", "chatcore", "val_bpb"  # a result is known by which of these keys it has, whatever its name
+OTHER_CHAT = "other_chat"  # only tasks outside ChatCORE, such as arithmetic: accuracies, and no overall score
 OWN_FILES = "config.json", "done.json", "kernels.json"
 LARGEST_RESULT = 2**20  # bytes. A larger file is something else, such as a profile's trace
 
@@ -47,6 +49,8 @@ def read_scores(folder: Path, problems: list[str]) -> dict[str, Score]:
             if not is_of(result, folder):
                 problems.append(f"{short_name(path)} is left out: it scores another model, {result['model']}.")
                 continue
+            if suite == "chatcore" and result[suite] is None and part(result, "tasks", dict):
+                suite = OTHER_CHAT
             score = from_result(result, suite, path.name)
             found.append((score.whole, path.stat().st_mtime, suite, score))
     return {suite: score for *_, suite, score in sorted(found, key=lambda item: item[:2])}
@@ -71,7 +75,7 @@ def fingerprint_of(model: Path) -> str:
 
 
 def from_result(result: dict[str, Any], suite: str, source: str) -> Score:
-    if (value := number(result[suite])) is None:
+    if (value := math.nan if suite == OTHER_CHAT else number(result[suite])) is None:
         raise ValueError(f"its {suite} is not a finite number")
     tasks = {
         label: (accuracy, number(task.get("stderr")))

@@ -62,6 +62,7 @@ def speedrun(workspace):
     append(sft, {"step": 500, "samples": ["Who are you?\nA small model."]})
     tasks = {"arc-easy": {"accuracy": 0.612, "stderr": 0.01}, "gsm8k": {"accuracy": 0.084, "stderr": 0.008}}
     write(sft / "chat.json", model="out/sft/model", chatcore=0.2345, chatcore_stderr=0.006, tasks=tasks)
+    write(sft / "sums.json", model="out/sft/model", chatcore=None, tasks={"arithmetic": {"accuracy": 0.975}})
 
     make_run(rl, "rl", 60, 200, lambda t, e: {"loss": e - 1, "reward": e**9 * t / 400, "reply_tokens": e * 120})
     append(rl, *({"step": t, "val_reward": t / 500, "pass_at": {"1": t / 500, "2": t / 300}} for t in (20, 40, 60)))

@@ -71,6 +71,7 @@ def test_a_speedruns_page_holds_its_figures_and_loads_nothing(out, capsys):
         "copa 68.0 60.0 66.0 67.0 67.0",
         "ChatCORE: 0.2345 ± 0.0060",
         "gsm8k 8.4% 0.8%",
+        "arithmetic 97.5%",
         "Who are you? A small model.",
         "1.42B parameters",
         "pretrain base 2 1:30:00 12.00 $36.00",
