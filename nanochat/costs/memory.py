@@ -1,0 +1,53 @@
+"""What a compiled training step holds on one GPU, and so how many rows fit at once.
+
+Most of it is activations: what the forward pass keeps for the backward one. The bytes for each token were counted
+on one block, as torch.compile splits it. `dev/h100_trace.py` counts a whole step, and the tests compare with that.
+"""
+
+import math
+from dataclasses import dataclass
+
+from nanochat.costs.job import Job
+
+# Bytes that a layer keeps for each token: so many for each channel of the width, and of the MLP.
+KEPT_IN_BF16, KEPT_IN_FP8 = (21, 4), (19.5, 2)
+OUTSIDE_LAYERS = 12  # the same for the embedding, the smear and the head's input
+LOGIT_BYTES = 16  # a logit, its gradient and the temporaries between them
+# As in `model/probe.py` and `train/fit.py`, which need torch. A test keeps them equal.
+CHUNK_LOGITS, MOST_TOKENS, HEADROOM = 2**29, 2**16, 2 * 2**30
+
+
+@dataclass(frozen=True)
+class Memory:
+    rows: int  # the device batch
+    resident: int  # weights, gradients and this rank's share of the optimizer
+    step: int  # activations, the loss and the weights' fp8 copies
+
+    @property
+    def total(self) -> int:
+        return self.resident + self.step
+
+    def fits(self, capacity: int) -> bool:
+        return self.total + HEADROOM <= capacity
+
+
+def step_memory(job: Job, ranks: int, rows: int, fp8: bool) -> Memory:
+    model, tokens = job.model, rows * job.model.context
+    resident = job.weight_bytes(ranks) + job.gradient_bytes(ranks) + job.optimizer_bytes(ranks) // ranks
+    by_width, by_mlp = KEPT_IN_FP8 if fp8 else KEPT_IN_BF16
+    kept = model.depth * (by_width * model.width + by_mlp * model.mlp_width) + OUTSIDE_LAYERS * model.width
+    logits = tokens * model.padded_vocab_size
+    chunks = 2 ** math.ceil(math.log2(math.ceil(logits / CHUNK_LOGITS)))
+    loss = LOGIT_BYTES * logits / chunks + 6 * job.head_parameters  # and the head's gradient, summed over chunks
+    casts = 2 * model.matrix_parameters * fp8
+    return Memory(rows, resident, int(tokens * kept + loss + casts))
+
+
+def fitting_memory(job: Job, ranks: int, capacity: int, fp8: bool, given: int | None = None) -> Memory:
+    """Halve the device batch until it fits, as `pretrain` does. At one row it still may not."""
+    context = job.model.context
+    most = given or job.recipe_device_batch or max(1, MOST_TOKENS // context)
+    memory = step_memory(job, ranks, min(most, math.ceil(job.horizon.batch / context / ranks)), fp8)
+    while not (given or memory.rows == 1 or memory.fits(capacity)):
+        memory = step_memory(job, ranks, memory.rows // 2, fp8)
+    return memory

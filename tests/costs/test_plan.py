@@ -1,0 +1,219 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nanochat.commands import pretrain_flags, tokenizer
+from nanochat.commands.estimates import DEFAULT_VOCABULARY, make_job
+from nanochat.commands.size_flags import SizeFlags
+from nanochat.commands.verbs import parse_flags
+from nanochat.costs import measure, memory
+from nanochat.costs.prices import load_prices
+from nanochat.costs.words import read_count, read_gpu
+from nanochat.data.sources import CLIMBMIX_SHARDS
+from nanochat.model import probe
+from nanochat.model.gpt import GPT
+from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.errors import UserError
+from nanochat.runtime.peaks import known_gpus, recognise_gpu
+from nanochat.runtime.world import World
+from nanochat.train import fit
+from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.recipes import RECIPE_SHARDS
+from tests.helpers import ROOT, in_process
+
+TOY = "--depth 1 --aspect-ratio 32 --head-dim 16 --vocab-size 300 --max-seq-len 16"
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(flags):
+        in_process("plan", *flags.split(), "--json", "plan.json")
+        assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]  # it needs and makes no workspace
+        return json.loads((tmp_path / "plan.json").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("model", "flops", "gpu_hours", "cost"),
+    [
+        ("--params 1B --tokens 1T", 6e21, 4200, 8400),
+        ("--params 7e9 --tokens 2e12", 8.4e22, 59_000, 118_000),
+        ("--params 70b --tokens 15t", 6.3e24, 4.4e6, 8.8e6),
+        ("--params 405B --tokens 15.6T", 3.8e25, 26.6e6, 53e6),
+    ],
+)
+def test_the_published_worked_examples(plan, model, flops, gpu_hours, cost):
+    result = plan(f"{model} --gpu h100 --gpus 1000 --mfu 0.4 --price 2")
+    figures = [result[key] for key in ("flops", "gpu_hours", "hours", "cost")]
+    assert figures == pytest.approx([flops, gpu_hours, gpu_hours / 1000, cost], rel=0.02)
+
+
+def test_a_sparse_model_pays_for_its_active_parameters(plan):
+    assert plan("--params 671B --active-params 37B --tokens 14.8T")["flops"] == pytest.approx(3.2856e24)
+
+
+@pytest.mark.parametrize(
+    ("flags", "parameters", "steps", "batch", "minutes"),
+    [
+        ("", 1_423_082_610, 5312, 2**20, 81.8),
+        ("--recipe d24", 1_384_122_122, 5568, 2**20, 99),
+        ("--recipe d22-fast", 1_375_503_474, 9841, 2**19, 72.2),
+    ],
+)
+def test_the_recipes_published_figures(plan, flags, parameters, steps, batch, minutes):
+    result = plan(flags)
+    assert [result[key] for key in ("parameters", "steps", "tokens")] == [parameters, steps, steps * batch]
+    assert result["hours"] == pytest.approx(minutes / 60) and result["inputs"]["mfu"]["basis"] == "published"
+    assert result["download"] == 17.1e9 and result["fits"]
+
+
+def test_each_listed_price_with_the_spot_margin_apart(plan, capsys):
+    result = plan("--recipe d24")
+    bills = {bill["name"]: bill for bill in result["prices"]}
+    assert sorted(round(bill["cost"], 2) for bill in bills.values()) == [13.60, 15.71, 21.12, 32.87, 35.51]
+    assert bills["RunPod spot"]["cost_on_spot"] == pytest.approx([17.28, 18.85], abs=0.01)
+    assert result["cost"] == bills["Lambda on demand"]["cost"] and not bills["Lambda on demand"]["cost_on_spot"]
+    output = capsys.readouterr().out
+    assert all(words in output for words in ("4,775,225,616", "July 2026", "$17.28 to $18.85", "assumed", "Left out"))
+    assert plan("--recipe d24 --price 3")["cost"] == pytest.approx(8 * 1.65 * 3)
+    assert plan("--gpu a100")["cost"] is None and "Give --price" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["--depth 12", "--no-fp8", "--gpu a100", "--gpus 4", "--mfu 0.5"])
+def test_a_published_utilisation_is_claimed_only_for_the_published_run(plan, flags):
+    assert plan(f"--recipe d22 {flags}")["inputs"]["mfu"]["basis"] == "assumed"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--depth 3",
+        "--depth 5 --head-dim 64 --aspect-ratio 48 --mlp-width 700 --norm-scales --window-pattern sl",
+        "--recipe d22-fast --depth 4 --target-flops 1e17",
+    ],
+)
+def test_the_counts_are_those_of_the_model_that_pretrain_builds(plan, flags):
+    result = plan(f"{flags} --vocab-size 1000 --max-seq-len 768 --total-batch-size 76800")
+    config = parse_flags("pretrain", [*flags.split(), "--total-batch-size=76800"]).resolved()
+    real = pretrain_flags.Plan.derive(config, config.model_config(1000, 768), 768)
+    with torch.device("meta"):
+        assert result["parameters"] == sum(weight.numel() for weight in GPT(real.model).parameters())
+    assert (result["steps"], result["flops"]) == (real.horizon.steps, real.horizon.tokens * real.model.flops_per_token)
+
+
+def test_a_length_in_tokens(plan):
+    assert plan("--depth 12 --tokens 10B")["steps"] == round(1e10 / 2**19)
+
+
+def test_memory_agrees_with_the_trace_of_a_real_step(plan):
+    """The figures are `dev/h100_trace.py`'s, from docs/benchmarks.md."""
+    job, result = make_job(SizeFlags(recipe="d22")), plan("--recipe d22")
+    assert result["device_batch_size"] == 32 and result["memory"] == pytest.approx(73.0e9, rel=0.05)
+    ours = memory.step_memory(job, 8, 32, True).resident, job.gradient_bytes(8), job.weight_bytes(8), job.save_bytes
+    assert ours == pytest.approx((8.1e9, 4.16e9, 2.91e9, 10.0e9), rel=0.01)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_resident_memory_is_the_real_optimizers(ranks):
+    job, world = make_job(SizeFlags(depth=7), 5000), World(torch.device("meta"), 0, ranks)
+    with world.device:
+        buckets = ShardedOptimizer(parameter_groups(GPT(job.model), Rates()), world, torch.bfloat16).buckets
+    held = [t for b in buckets for t in (b.weights, b.gradients, *b.moments.values())]
+    held += [b.master for b in buckets if b.master.dtype != b.weights.dtype]
+    assert memory.step_memory(job, ranks, 1, False).resident == pytest.approx(sum(t.nbytes for t in held), rel=0.002)
+
+
+def test_a_smaller_gpu_takes_fewer_rows_or_is_told_that_none_fit(plan, capsys):
+    small = plan("--gpu rtx-4090 --gpus 1")
+    assert small["fits"] and small["device_batch_size"] < 4 and "does not fit" not in capsys.readouterr().out
+    assert not plan("--depth 40 --gpu 4090 --gpus 1")["fits"] and "does not fit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("budget", "flags"), [(20, ""), (0.5, "--price 1 --mfu 0.2"), (1e5, "--gpu b200 --price 5")])
+def test_a_budget_buys_the_deepest_model_that_it_can(plan, budget, flags):
+    bought = plan(f"--budget {budget} {flags}")
+    same, deeper = (plan(f"--depth {bought['depth'] + more} {flags}") for more in (0, 1))
+    assert bought["cost"] == same["cost"] <= budget < deeper["cost"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--params 7B", "needs --tokens"),
+        ("--params 1,5B --tokens 1T", "--params takes a count"),
+        ("--params 7B --tokens 1e999", "--tokens takes a count"),
+        ("--params 7B --tokens 1T --active-params 8B", "more than --params"),
+        ("--params 7B --tokens 1T --depth 4", "do not go together"),
+        ("--budget 20 --recipe d22", "do not go together"),
+        ("--measure --gpus 8", "do not go together"),
+        ("--budget 1e-9", "buys nothing"),
+        ("--budget 20 --gpu a100", "needs --price"),
+        ("--mfu 40", "fraction"),
+        ("--price nan", "--price must be"),
+        ("--depth 0", "--depth must be"),
+        ("--depth 1000000000", "at most"),
+        ("--gpu voodoo", "none of H100 NVL"),
+        ("--no-compile", "Add --measure"),
+        ("--json .", "is a folder"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=message):
+        in_process("plan", *flags.split())
+
+
+def test_counts_and_gpus_as_people_write_them():
+    assert {read_count(text, "") for text in ("7B", "7 b", "7e9", "7000M", "7,000,000,000", "7_000_000_000")} == {7e9}
+    spellings = {"h100-sxm": 989, "H100_PCIE": 756, "NVIDIA H100 NVL": 835, "NVIDIA A100-SXM4-80GB": 312, "5090": 209.5}
+    assert {text: read_gpu(text).tflops for text in spellings} == spellings
+    assert not any(map(recognise_gpu, ["NVIDIA RTX A1000", "RTX 4090 Laptop GPU", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"]))
+    assert {offer.gpu for offer in load_prices().offers} <= {gpu.name for gpu in known_gpus()}
+
+
+def test_what_the_planner_repeats_to_stay_light_is_still_true():
+    ours = memory.CHUNK_LOGITS, memory.MOST_TOKENS, memory.HEADROOM, DEFAULT_VOCABULARY, RECIPE_SHARDS
+    theirs = probe.CHUNK_LOGITS["cuda"], fit.MOST_TOKENS, fit.HEADROOM, tokenizer.Config().vocab_size, CLIMBMIX_SHARDS
+    assert ours == theirs
+
+
+def test_planning_loads_no_heavy_library():
+    code = "import sys, nanochat.cli as c; c.main(['plan', '--budget=20']); print({'torch', 'numpy'} & {*sys.modules})"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, check=True)
+    assert result.stdout.endswith("set()\n")
+
+
+@pytest.mark.parametrize(("rows", "turns"), [(2, 1), (4, 2), (6, 3), (41, 21)])
+def test_a_measurement_predicts_the_run_on_a_clock_that_counts_real_work(plan, monkeypatch, rows, turns):
+    """A micro-batch of the real model ticks one second, an update ten, and the first update compiles."""
+    clock, shapes, loss, step = [0], set(), GPT.loss, ShardedOptimizer.step
+
+    def timed_loss(model, tokens, *rest):
+        clock[0] += 1
+        shapes.add((*tokens.shape, model.config.vocab_size, model.dtype))
+        return loss(model, tokens, *rest)
+
+    def timed_step(optimizer, settings):
+        clock[0] += 10 if optimizer.updates else 1000
+        step(optimizer, settings)
+
+    monkeypatch.setattr(GPT, "loss", timed_loss)
+    monkeypatch.setattr(ShardedOptimizer, "step", timed_step)
+    monkeypatch.setattr(measure.Instant, "__init__", lambda self, device: setattr(self, "at", clock[0]))
+    monkeypatch.setattr(measure.Instant, "seconds_since", lambda self, earlier: self.at - earlier.at)
+    batch = f"--total-batch-size {rows * 16} --device-batch-size 2 --num-iterations 500"
+    how = "--measure --measure-seconds 1e-9 --no-compile --device-type cpu --dtype bfloat16 --price 3600"
+    result = plan(f"{TOY} {batch} {how}")
+    assert result["hours"] * 3600 == pytest.approx(500 * (turns + 10)) == result["cost"]
+    assert result["inputs"]["step_seconds"]["basis"] == "measured" and shapes == {(2, 16, 300, torch.bfloat16)}
+
+
+def test_a_run_shorter_than_the_measurement_and_a_cpu_without_a_price(plan):
+    result = plan(f"{TOY} --total-batch-size 32 --num-iterations 1 --measure --no-compile --device-type cpu")
+    assert result["hours"] > 0 and result["cost"] is None and "mean of 3" in result["inputs"]["step_seconds"]["reason"]
