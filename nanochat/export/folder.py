@@ -53,6 +53,7 @@ def export_model(source: ModelFolder, target: Path, dtype: str) -> None:
         for name in (f"{CODE}.py", "chat_template.jinja"):
             shutil.copyfile(HERE / name, partial / name)
         (partial / "README.md").write_text(card, encoding="utf-8")
+        shutil.copymode(partial / "README.md", partial / WEIGHTS)  # safetensors lets only the owner read
         files = sorted([RECORD, *(path.name for path in partial.iterdir())])
         write_record(partial / RECORD, "export", {"model": source.fingerprint, "dtype": dtype, "files": files})
 

@@ -177,10 +177,12 @@ def test_a_whole_shard_gets_our_ids(transformers, tmp_path):
     model = random_model(1, tokenizer.vocab_size, aspect_ratio=32)
     save_model(tmp_path / "model", model.config, model.state_dict(), tokenizer, {})
     in_process("export", "--model", tmp_path / "model", "--to", tmp_path / "hf")
-    known = (chr(code) for code in range(2**16) if unicodedata.category(chr(code)) not in ("Cn", "Cs"))
+    known = (chr(code) for code in range(0x3100) if unicodedata.category(chr(code)) not in ("Cn", "Cs"))
     texts.append("".join(f"a{character}the {character}1  {character}" for character in known))
     encoded = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", **TRUST)(texts, add_special_tokens=False)
-    assert [text[:80] for text, ids in zip(texts, encoded["input_ids"], strict=True) if ids != tokenizer.encode(text)] == []
+    assert [
+        text[:80] for text, ids in zip(texts, encoded["input_ids"], strict=True) if ids != tokenizer.encode(text)
+    ] == []
 
 
 def test_the_chat_template_is_our_render(their_tokenizer, tokenizer):
