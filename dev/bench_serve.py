@@ -1,8 +1,9 @@
 """Load a real `nanochat serve`: one client against many, then a soak with malformed and abandoned requests.
 
-    .venv/bin/python dev/bench_serve.py --model out/sft/model
+    .venv/bin/python dev/bench_serve.py --model out/base/model
 
 The clients are plain sockets, since they share the machine with the server. Run nothing else meanwhile.
+A base model writes on to the limit; a chat model ends early, and then reading prompts takes more of the time.
 """
 
 import asyncio
@@ -70,7 +71,7 @@ class Load:
             yield reader
 
     def ask(self, number: int, **fields: Any) -> bytes:
-        """As the page samples. The text endpoint, because a small chat model's replies are a few tokens long."""
+        """A body for either endpoint, which samples as the page does."""
         prompt = f"{number}. {OPENINGS[number % len(OPENINGS)]}"
         settings = {"max_tokens": self.config.tokens, "temperature": 0.6, "top_k": 50, "seed": number, "stream": True}
         both = {"prompt": prompt, "messages": [{"role": "user", "content": prompt}]}

@@ -179,7 +179,7 @@ const percent = (chance) => (chance < 0.001 ? "<0.1%" : `${(100 * chance).toFixe
 const visible = (text) => text.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
 
 function addToken(reply, token) {
-  const tokens = $(".tokens", reply), node = element("span", "token", token.token.replaceAll("\n", "↵\n"));
+  const tokens = $(".tokens", reply), node = element("span", "token", token.token.replaceAll("\n", "↵"));
   node.classList.toggle("special", !token.bytes);
   node.classList.toggle("forced", Boolean(token.forced));
   node.style.setProperty("--doubt", 1 - chanceOf(token));
@@ -196,6 +196,7 @@ function addToken(reply, token) {
     keepingTheEndInView(() => showOdds($(".odds", reply), token));
   };
   tokens.append(node);
+  if (token.token.includes("\n")) tokens.append(element("br", ""));
 }
 
 function showOdds(panel, taken) {
@@ -211,8 +212,8 @@ function showOdds(panel, taken) {
 }
 
 function moveAmongTokens(event) {
-  const { target: token, currentTarget: all } = event;
-  const next = { ArrowLeft: token.previousSibling, ArrowRight: token.nextSibling, Home: all.firstChild, End: all.lastChild };
+  const all = [...event.currentTarget.querySelectorAll(".token")], at = all.indexOf(event.target);
+  const next = { ArrowLeft: all[at - 1], ArrowRight: all[at + 1], Home: all[0], End: all.at(-1) };
   if (!(event.key in next)) return;
   event.preventDefault();
   next[event.key]?.focus();
