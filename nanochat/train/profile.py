@@ -25,8 +25,8 @@ from nanochat.model.kernels import Compiler
 from nanochat.model.loss import fused_loss
 from nanochat.runtime.files import FORMAT_VERSIONS, atomic
 from nanochat.runtime.world import Wait, World
+from nanochat.train.course import Course
 from nanochat.train.journal import Instant
-from nanochat.train.loop import train
 from nanochat.train.run import Run, collector_paused
 
 PHASES = DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION = (
@@ -99,14 +99,11 @@ def with_timed_head(compile: Compiler, clock: Clock) -> Compiler:
     return lambda function: timed_chunk if function is fused_loss else compile(function)
 
 
-def endless_steps(run: Run) -> Iterator[None]:
+def endless_steps(run: Run[Course]) -> Iterator[None]:
     """The run's first steps, as `Run` takes them but with nothing saved. Yields after each."""
-    course, world = run.course, run.world
-    steps, schedule = range(2**31), lambda step: course.schedule(step % course.steps)
-    for update in train(
-        run.model, run.optimizer, course.batch_at, schedule, steps, world, run.kernels, run.device_batch_size
-    ):
-        world.any(False)  # a real run's vote on whether to stop
+    endless = replace(run.course, steps=2**31, schedule=lambda step: run.course.schedule(step % run.course.steps))
+    for update in endless.updates(run):
+        run.world.any(False)  # a real run's vote on whether to stop
         if update is not None:
             yield
 

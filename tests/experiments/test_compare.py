@@ -1,0 +1,150 @@
+"""`compare`, on runs of a few steps."""
+
+import json
+import shlex
+import signal
+
+import pytest
+
+from nanochat.commands import compare, pretrain
+from nanochat.commands.verbs import parse_flags
+from nanochat.runtime.errors import RunError, Stopped, UserError
+from nanochat.train import profile
+from tests.helpers import in_process, metrics, nanochat
+from tests.toy import BATCH, QUIET, SHAPE, fresh, snapshot
+
+TOY = shlex.join(map(str, [*SHAPE, *BATCH, *QUIET]))
+
+
+def words(workspace, a, b, *flags, steps=4):
+    both = f"--both={TOY} --num-iterations {steps}"
+    return ["compare", "--dir", workspace, f"--a={a}", f"--b={b}", both, "--seeds", 2, *flags]
+
+
+def compared(workspace, a, b, *flags, steps=4):
+    file = workspace.parent / "result.json"
+    in_process(*words(workspace, a, b, "--json", file, *flags, steps=steps))
+    return json.loads(file.read_text())
+
+
+def scores(arm):
+    return [run["val_bpb"] for run in arm["runs"]]
+
+
+def test_flags_are_taken_as_people_type_them():
+    config = parse_flags("compare", ["--a", "", "--b", "--fp8", "--both", "--matrix-lr 0.1", "--seeds", "3"])
+    assert (config.a, config.b, config.both, config.seeds) == ("", "--fp8", "--matrix-lr 0.1", 3)
+    assert parse_flags("sweep", ["--flags", "--depth 2"]).flags == "--depth 2"
+
+
+def test_trials_are_plain_runs_that_are_trained_once_and_leave_little(workspace, monkeypatch, capsys):
+    before = set(workspace.iterdir())
+    first = compared(workspace, "", "--unembedding-lr 0")
+    assert first["verdict"] == "worse" and "verdict: worse" in capsys.readouterr().out
+    assert set(workspace.iterdir()) - before == {workspace / "experiments"}
+    assert not list((workspace / "experiments").rglob("*.safetensors"))
+    in_process(*fresh(workspace, "plain", 4, "--seed", 2, "--unembedding-lr", 0))
+    assert scores(first["b"])[1] == metrics(workspace / "plain", "val_bpb")[0][1] != scores(first["b"])[0]
+
+    built, build = [], pretrain.build_run
+    monkeypatch.setattr(pretrain, "build_run", lambda *arguments: built.append(1) or build(*arguments))
+    second = compared(workspace, "", "--device-batch-size 4")
+    assert len(built) == 2 and second["a"] == first["a"] and "2 changes have met" in capsys.readouterr().err
+    ledger = (workspace / "experiments/ledger.jsonl").read_text().splitlines()
+    assert list(map(json.loads, ledger)) == [first, second]
+
+    monkeypatch.setattr(compare, "code_fingerprint", lambda: "edited")
+    assert compared(workspace, "", "")["interval"] == [0, 0] and len(built) == 4
+
+
+def test_equal_flops_gives_the_cheaper_arm_more_steps(workspace):
+    result = compared(workspace, "", "--total-batch-size 256 --num-iterations 4")
+    assert result["a"]["flops"] == result["b"]["flops"]
+    assert len(metrics(workspace / result["b"]["runs"][0]["folder"])) == 8
+    assert compared(workspace, "", "--num-iterations 2", "--equal", "nothing")["b"]["steps"] == 2
+
+
+def test_equal_time_goes_by_a_pace_that_is_measured_once(workspace, monkeypatch):
+    class Ticking:
+        """A clock on which a step takes as many seconds as the model has layers."""
+
+        now = 0
+
+        def __init__(self, device):
+            self.at = Ticking.now
+
+        def seconds_since(self, earlier):
+            return self.at - earlier.at
+
+    def cast_weights(model, kernels):
+        Ticking.now += model.config.depth
+
+    with monkeypatch.context() as patch:
+        patch.setattr(profile, "Instant", Ticking)
+        patch.setattr(profile, "TIMED_SECONDS", 0)
+        patch.setattr(pretrain.GPT, "cast_weights", cast_weights)
+        first = compared(workspace, "", "--depth 4", "--equal", "time")
+    assert (first["a"]["steps"], first["b"]["steps"]) == (4, 2)
+    monkeypatch.delattr(compare, "seconds_per_step")
+    assert compared(workspace, "", "--depth 4", "--equal", "time")["b"] == first["b"]
+
+
+def test_an_arm_that_diverges_is_a_result(workspace):
+    result = compared(workspace, "", "--matrix-lr 1e30")
+    assert (result["verdict"], result["difference"], scores(result["b"])) == ("worse", None, [None, None])
+    assert result["reason"] == "B diverged on 2 of 2 seeds"
+
+
+def test_a_signal_or_a_failed_evaluation_loses_nothing(workspace, monkeypatch, capsys):
+    real = pretrain.bits_per_byte
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match="SIGTERM at step 2"):
+        patch.setattr(pretrain, "bits_per_byte", lambda *a: signal.raise_signal(signal.SIGTERM) or real(*a))
+        compared(workspace, "--eval-every 2", "")
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="has no val_bpb"):
+        patch.setattr(pretrain, "bits_per_byte", lambda *a: 1 / 0)
+        compared(workspace, "", "")
+    assert not (workspace / "experiments/ledger.jsonl").exists()
+    result, told = compared(workspace, "", ""), capsys.readouterr().err
+    assert "Resuming from step 2" in told and "Resuming from step 4" in told and "the same run" in told
+    in_process(*fresh(workspace, "plain", 4, "--seed", 1))
+    assert scores(result["a"])[0] == metrics(workspace / "plain", "val_bpb")[0][1]
+
+
+@pytest.mark.parametrize(
+    ("b", "flags", "message"),
+    [
+        ("--no-such-flag", [], "That is in --b"),
+        ("--depth 0", [], "With --b: --depth must be above zero"),
+        ("--total-batch-size 100", [], "With --b: --total-batch-size"),
+        ("--window-pattern 'L", [], "--b cannot be split"),
+        ("--seed=3", [], "Leave it out of --b"),
+        ("--eval-tokens 64", [], "different tokens"),
+        ("", ["--seeds", 1], "at least 2"),
+        ("", ["--json", "."], "takes a file's name"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(trained_workspace, b, flags, message):
+    before = snapshot(trained_workspace)
+    with pytest.raises(UserError, match=message):
+        in_process(*words(trained_workspace, "", b, *flags))
+    assert snapshot(trained_workspace) == before
+
+
+@pytest.mark.slow
+def test_a_tenth_of_the_rate_is_worse_and_another_device_batch_cannot_be_told(workspace):
+    rates = "--matrix-lr 0.5 --embedding-lr 3 --unembedding-lr 0.1"
+
+    def verdict(b):
+        return compared(workspace, rates, b, "--seeds", 5, steps=20)["verdict"]
+
+    assert verdict("--matrix-lr 0.05 --embedding-lr 0.3 --unembedding-lr 0.01") == "worse"
+    assert verdict(f"{rates} --device-batch-size 4") == "can't tell"
+
+
+@pytest.mark.slow
+def test_two_ranks_compare_as_one_does(workspace):
+    alone = compared(workspace, "", "--matrix-lr 1e30")
+    result = nanochat(*words(workspace, "", "--matrix-lr 1e30"), ranks=2)
+    _, together = map(json.loads, (workspace / "experiments/ledger.jsonl").read_text().splitlines())
+    assert result.stdout.count("verdict: worse") == 1 and together["a"]["id"] != alone["a"]["id"]
+    assert scores(together["a"]) == pytest.approx(scores(alone["a"]), abs=0.01)

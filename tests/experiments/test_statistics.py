@@ -1,0 +1,94 @@
+"""The paired test, the scaling fit and the ledger, each against an answer known in advance."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from nanochat.experiments.laws import fit_laws, fit_power_law, fit_valley
+from nanochat.experiments.ledger import append_to_ledger, read_ledger
+from nanochat.experiments.paired import judge, student_t
+
+
+@pytest.mark.parametrize(("degrees", "tabled"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042), (1000, 1.962)])
+def test_students_t_is_that_of_the_tables(degrees, tabled):
+    assert student_t(degrees) == pytest.approx(tabled, abs=1e-3)
+
+
+def test_pairing_sees_a_difference_far_below_the_seeds_luck():
+    a = [1.0, 2.0, 3.0, 4.0, 5.0]
+    b = [1.01, 2.02, 3.03, 4.04, 5.05]  # the differences have mean 0.03 and standard error 0.00707
+    worse = judge(a, b, 0.001)
+    assert worse.verdict == "worse" and judge(b, a, 0.001).verdict == "better"
+    assert (worse.difference, *worse.interval) == pytest.approx((0.03, 0.01037, 0.04963), abs=1e-5)
+    assert judge(a, b, 0.02).verdict == "can't tell" and "more seeds" in judge(a, b, 0.02).reason
+
+
+@pytest.mark.parametrize("bias", [0, 1e-6, -1e-6])
+def test_a_steady_rounding_bias_is_no_verdict(bias):
+    a = [1.0, 1.1, 1.2]
+    judgement = judge(a, [score + bias for score in a], 0.001)
+    assert judgement.verdict == "can't tell" and "too small to matter" in judgement.reason
+
+
+def test_an_arm_that_diverges_loses():
+    sound, broken = [2.0, 2.0], [1.0, None]
+    verdicts = [judge(a, b, 0).verdict for a, b in [(sound, broken), (broken, sound), (broken, broken)]]
+    assert verdicts == ["worse", "better", "can't tell"] and judge(sound, broken, 0).difference is None
+
+
+def isoflop(budget, sizes, alpha=0.34, beta=0.28):
+    """Generated from L = E + A/N^α + B/D^β with C = 6ND, whose best N grows as C^(β/(α+β))."""
+    return [(n, budget / 6 / n, 1.7 + 400 / n**alpha + 410 / (budget / 6 / n) ** beta) for n in sizes]
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(0.34, 0.28), (0.25, 0.45)])
+def test_the_fit_finds_the_exponents_of_a_known_law(alpha, beta):
+    valleys = []
+    for budget in (1e18, 1e19, 1e20, 1e21):
+        best = (alpha * 400 / (beta * 410) * (budget / 6) ** beta) ** (1 / (alpha + beta))
+        sizes = [n for n in 1.5 ** np.arange(90) if best / 3 < n < best * 3]  # a grid that is not centred on it
+        valleys.append(fit_valley(budget, isoflop(budget, sizes[::-1], alpha, beta)))
+        assert (valleys[-1].parameters, valleys[-1].tokens) == pytest.approx((best, budget / 6 / best), rel=0.05)
+    laws = fit_laws([*valleys, fit_valley(1e22, isoflop(1e22, [1e3, 2e3, 4e3]))])  # the last must be left out
+    assert laws["parameters"].exponent == pytest.approx(beta / (alpha + beta), abs=0.005)
+    assert laws["tokens"].exponent == pytest.approx(alpha / (alpha + beta), abs=0.005)
+    assert fit_laws(valleys[:1]) == {} and fit_laws(valleys[:2])["tokens"].interval is None
+
+
+def test_an_exponents_interval_holds_the_truth_19_times_in_20():
+    random, budgets = np.random.default_rng(0), np.array([1e18, 1e19, 1e20, 1e21])
+    laws = [fit_power_law(budgets, budgets**0.5 * np.exp(random.normal(0, 0.1, 4))) for _ in range(1000)]
+    assert np.mean([law.interval[0] < 0.5 < law.interval[1] for law in laws]) == pytest.approx(0.95, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("runs", "words"),
+    [
+        (isoflop(1e20, [1e6, 2e6, 4e6]), "add larger"),
+        (isoflop(1e20, [1e11, 2e11, 4e11]), "add smaller"),
+        (isoflop(1e20, [1e8, 1e9, 1e9]), "three sizes"),
+        ([(2**i, 1, score) for i, score in enumerate([1.0, 0.99, 3.0, 3.0, 1.0])], "not form a valley"),
+    ],
+)
+def test_a_minimum_that_is_not_bracketed_is_refused(runs, words):
+    valley = fit_valley(1e20, runs)
+    assert words in valley.problem and valley.parameters is None
+
+
+def test_a_torn_line_of_the_ledger_costs_only_itself(tmp_path):
+    ledger = tmp_path / "ledger.jsonl"
+    append_to_ledger(ledger, {"n": 1})
+    append_to_ledger(ledger, {"n": 2, "version": 99})
+    append_to_ledger(ledger, {"n": 3})
+    ledger.write_bytes(torn := ledger.read_bytes()[:-5])
+    append_to_ledger(ledger, {"n": 4})
+    assert [entry["n"] for entry in read_ledger(ledger)] == [1, 4] and ledger.read_bytes().startswith(torn)
+
+
+def test_writers_of_the_ledger_take_turns(tmp_path):
+    ledger = tmp_path / "ledger.jsonl"
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: append_to_ledger(ledger, {"n": n, "long": "x" * 100_000}), range(24)))
+    assert sorted(json.loads(line)["n"] for line in ledger.read_text().splitlines()) == list(range(24))
