@@ -8,10 +8,13 @@ export NANOCHAT_DIR=${NANOCHAT_DIR:-out}
 : "${RECIPE:=d22}" "${SOURCE:=climbmix}" "${SHARDS:=}" "${SEQ_LEN:=2048}"
 : "${VOCAB_SIZE:=$([ "$RECIPE" = d24 ] && echo 32768 || echo 49152)}"
 : "${DEVICE_TYPE:=cuda}" "${RANKS:=gpu}" "${PRETRAIN_FLAGS:=}" "${EVAL_FLAGS:=}" "${SFT_FLAGS:=}" "${SFT_DATA:=}"
-base=$NANOCHAT_DIR/base
+base=$NANOCHAT_DIR/base sft=$NANOCHAT_DIR/sft
 device=(--device-type "$DEVICE_TYPE")
 core=(${BUNDLE:+--bundle "$BUNDLE"})
-conversations=(${SFT_DATA:+--data $SFT_DATA} ${TASK_DATA:+--task-data "$TASK_DATA"})
+text=(--source "$SOURCE" ${SHARDS:+--shards "$SHARDS"})
+tasks=(${TASK_DATA:+--task-data "$TASK_DATA"})
+conversations=(${SFT_DATA:+--data $SFT_DATA} "${tasks[@]}")
+price=(${PRICE:+--price "$PRICE"})
 
 if [ "$DEVICE_TYPE" = cuda ] && ! nvidia-smi -L >/dev/null 2>&1 && ! rocminfo >/dev/null 2>&1; then
   echo "The speedrun needs GPUs, and this machine has none. Try: bash runs/quickstart.sh" >&2
@@ -29,12 +32,15 @@ stage() { "$@" & wait $!; }
 # In a session of its own, or torchrun would stop at a dropped SSH connection even under nohup.
 on_all_ranks() { stage $(command -v setsid) torchrun --standalone --nproc-per-node "$RANKS" -m nanochat -- "$@" "${device[@]}"; }
 
+# A broken node stops the script here. Each rank of the stages below binds itself to its GPU's NUMA node.
+[ -n "${SKIP_DOCTOR:-}" ] || stage nanochat doctor --recipe "$RECIPE" "${text[@]}" "${price[@]}" "${device[@]}"
+
 # Everything is downloaded before the GPUs start, while the tokenizer and the packer work on what has come.
-nanochat data --source "$SOURCE" ${SHARDS:+--shards "$SHARDS"} & text=$!
+nanochat data "${text[@]}" & the_text=$!
 nanochat fetch "${core[@]}" "${conversations[@]}" "${device[@]}" & the_rest=$!
 stage nanochat tokenizer --vocab-size "$VOCAB_SIZE" --wait
 stage nanochat pack --max-seq-len "$SEQ_LEN" --crop --wait
-wait $text
+wait $the_text
 wait $the_rest
 
 on_all_ranks pretrain --recipe "$RECIPE" --eval-every 500 "${core[@]}" ${WANDB_RUN:+--run "$WANDB_RUN"} $PRETRAIN_FLAGS
@@ -45,4 +51,9 @@ on_all_ranks pretrain --recipe "$RECIPE" --eval-every 500 "${core[@]}" ${WANDB_R
 
 on_all_ranks sft --model "$base/model" --state "$base/state" "${conversations[@]}" ${WANDB_RUN:+--run "$WANDB_RUN-sft"} $SFT_FLAGS
 
-printf 'Done. CORE is in %s. To chat:\n  %q chat --model %q\n' "$base/core.json" "$root/.venv/bin/nanochat" "$NANOCHAT_DIR/sft/model"
+[ -e "$sft/chat.json" ] ||
+  on_all_ranks eval --model "$sft/model" --suite chat "${tasks[@]}" --json "$sft/chat.json" $EVAL_FLAGS
+
+stage nanochat report "${price[@]}"
+echo "Done. To talk to the model in a browser, or here:"
+for verb in serve chat; do printf '  %q %s --model %q\n' "$root/.venv/bin/nanochat" $verb "$sft/model"; done

@@ -68,6 +68,7 @@ def first_rows(file, count, folder):
     return (folder / "rows.parquet").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
     """On two CPU ranks, with ClimbMix and the recipe's conversations coming from a local Hub."""
     tasks, out = shared("data/tasks"), tmp_path / "my run"
@@ -109,6 +110,8 @@ def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
     assert result.returncode == 0 and "Resuming from step" in result.stderr, result.stderr
     assert [step for step, _ in metrics(out / "base")] == list(range(1, 31))
     assert len(json.loads((out / "base/core.json").read_text())["tasks"]) == 22
+    assert len(json.loads((out / "sft/chat.json").read_text())["tasks"]) == 5
+    assert "ChatCORE" in (out / "report.html").read_text() and " serve --model " in result.stdout
     assert all(f"{name} x " in result.stderr for name in ("smoltalk", "mmlu", "gsm8k", "identity"))
     assert run(["bash", "-c", result.stdout.splitlines()[-1] + " --prompt Hi --max-tokens 2"], env).returncode == 0
 
@@ -116,7 +119,7 @@ def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
         return {path: stamp for path, stamp in snapshot(out).items() if not path.name.endswith(".lock")}
 
     before = stored()
-    assert run(SPEEDRUN, env).returncode == 0 and stored() == before
+    assert run(SPEEDRUN, env | {"SKIP_DOCTOR": "1"}).returncode == 0 and stored() == before
 
 
 @pytest.mark.slow

@@ -44,6 +44,10 @@ def main(config: Config) -> None:
     nanochat("sft", *stage, *device, "--model", base / "model", "--state", base / "state", *SFT.split())
     for question in QUESTIONS:
         nanochat("chat", *device, "--model", chat_model, "--temperature", 0, "--prompt", question)
+    nanochat("report", "--dir", config.dir)
     if sys.stdin.isatty() and sys.stdout.isatty():
         nanochat("chat", *device, "--model", chat_model)
-    say(f"\nTo talk to it: {shlex.join([sys.executable, '-m', 'nanochat', 'chat', '--model', str(chat_model)])}")
+    for verb, where in (("serve", "in a browser"), ("chat", "here")):
+        say(
+            f"To talk to it {where}: {shlex.join([sys.executable, '-m', 'nanochat', verb, '--model', str(chat_model)])}"
+        )

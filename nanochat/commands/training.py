@@ -36,7 +36,7 @@ from nanochat.train.run import Limits, Run
 from nanochat.train.state import VISIBLE_WITHIN, latest_save, sweep
 from nanochat.train.tuning import Tuner
 
-OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle")
+OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook")
 
 
 @dataclass(frozen=True, kw_only=True)

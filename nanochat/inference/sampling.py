@@ -1,6 +1,7 @@
 """From logits to a token. Each row has its own settings and its own random number, so what a sequence
 samples does not depend on which others share its batch."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -18,21 +19,30 @@ class Sampler:
     ) -> None:
         """An entry for each row. Temperature 0 takes the likeliest token."""
         limits = [min(vocab_size, k or vocab_size) if t else 1 for t, k in zip(temperatures, top_ks, strict=True)]
-        self.widest = max(limits)
-        settings = torch.tensor([temperatures, limits, top_ps], dtype=torch.float32).to(device, non_blocking=True)
-        self.temperatures, self.limits, self.top_ps = settings[:, :, None]  # (B, 1) each
+        cut = [limit < vocab_size or p < 1 for limit, p in zip(limits, top_ps, strict=True)]
+        self.greedy = max(limits) == 1
+        self.ranked = max(compress(limits, cut), default=0)  # sorting is slow, so only as far as a cut needs
+        settings = torch.tensor([temperatures, limits, top_ps, cut], dtype=torch.float32).to(device, non_blocking=True)
+        self.temperatures, self.limits, self.top_ps, self.cut = settings[:, :, None]  # (B, 1) each
 
     def __call__(self, logits: Tensor, draws: Tensor) -> Tensor:
         """(B, V) logits and (B,) draws, uniform in [0, 1) -> (B,) tokens."""
-        if self.widest == 1:
+        if self.greedy:
             return logits.argmax(dim=-1)
-        best, tokens = logits.topk(self.widest)  # (B, K), the likeliest first
-        weights = ((best - best[:, :1]) / self.temperatures.clamp(min=1e-6)).exp()
-        weights = weights * (torch.arange(self.widest, device=logits.device) < self.limits)
-        # Lay the weights end to end, cut after the one that reaches top_p of them, and see where the draw falls.
+        highest, likeliest = logits.max(dim=-1, keepdim=True)
+        weights = ((logits - highest) / self.temperatures.clamp(min=1e-6)).exp()
+        if self.ranked:
+            weights = weights * (weights >= self._lightest_kept(weights))
+        # Lay the weights end to end, and see on which one the draw falls.
         ends = weights.cumsum(dim=1)
-        cut = ends.gather(1, (ends < self.top_ps * ends[:, -1:]).sum(dim=1, keepdim=True))
-        return tokens.gather(1, (ends < draws[:, None] * cut).sum(dim=1, keepdim=True))[:, 0]
+        drawn = (ends <= draws[:, None].clamp(max=1 - 2**-20) * ends[:, -1:]).sum(dim=1, keepdim=True)
+        return drawn.where(self.limits > 1, likeliest)[:, 0]
+
+    def _lightest_kept(self, weights: Tensor) -> Tensor:
+        """(B, V) -> (B, 1). Top-k keeps the k heaviest, and top-p as few of those as make up p of their sum."""
+        best = weights.topk(self.ranked).values
+        ends = (best * (torch.arange(self.ranked, device=best.device) < self.limits)).cumsum(dim=1)
+        return best.gather(1, (ends < self.top_ps * ends[:, -1:]).sum(dim=1, keepdim=True)) * self.cut
 
 
 class Odds(NamedTuple):

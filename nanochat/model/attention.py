@@ -31,17 +31,15 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Runs everywhere. SDPA knows no window, and a mask would still pay for what it hides. So we cut time
     into blocks of one window, and show each block only its own keys and those of the block before."""
-    size = q.size(1) if q.size(1) <= window + 1 else window
-    queries, keys, values = (x.transpose(1, 2).split(size, dim=2) for x in (q, k, v))  # (B, H, size, D) each
-    outputs = [F.scaled_dot_product_attention(queries[0], keys[0], values[0], is_causal=True)]
-    for block in range(1, len(queries)):
-        near_keys, near_values = (torch.cat(x[block - 1 : block + 1], dim=2) for x in (keys, values))
-        positions = torch.arange(near_keys.size(2), device=q.device)
-        mask = visible(positions[size:], positions, window)
-        outputs.append(F.scaled_dot_product_attention(queries[block], near_keys, near_values, mask))
-    if len(outputs) == 1:
-        return outputs[0].transpose(1, 2)
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+    T, (q, k, v) = q.size(1), (x.transpose(1, 2) for x in (q, k, v))  # (B, H, T, D)
+    if window + 1 >= T:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+    positions, outputs = torch.arange(T, device=q.device), []
+    for start, queries in zip(range(0, T, window), q.split(window, dim=2), strict=True):
+        near = slice(max(0, start - window), start + window)
+        mask = visible(positions[start : start + window], positions[near], window)
+        outputs.append(F.scaled_dot_product_attention(queries, k[:, :, near], v[:, :, near], mask).transpose(1, 2))
+    return torch.cat(outputs, dim=1)
 
 
 def torch_flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:

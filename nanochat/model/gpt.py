@@ -66,14 +66,14 @@ class SelfAttention(nn.Module):
         if config.has_value_table(layer):
             self.value_gate = Linear(VALUE_GATE_CHANNELS, config.heads)
 
-    def forward(self, x: Tensor, looked_up: Tensor | None, turn: Rotation, attend: Attention, fp8: bool) -> Tensor:
+    def project(self, x: Tensor, looked_up: Tensor | None, turn: Rotation, fp8: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """(B, T, C) -> what each position looks for, what it is found by, and what it then tells."""
         by_head = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
         q, k, v = (self.query(x, fp8).view(by_head), self.key(x, fp8).view(by_head), self.value(x, fp8).view(by_head))
         if looked_up is not None:  # a value that depends on the token alone: capacity for no FLOPs
             gate = 3 * torch.sigmoid(self.value_gate(x[..., :VALUE_GATE_CHANNELS]))  # (B, T, H)
             v = v + gate[..., None] * looked_up.view(by_head)
-        q, k = 1.2 * rms(rotate(q, turn)), 1.2 * rms(rotate(k, turn))  # so scores cannot blow up
-        return self.output(attend(q, k, v, self.window).flatten(2), fp8)
+        return 1.2 * rms(rotate(q, turn)), 1.2 * rms(rotate(k, turn)), v  # normed, so scores cannot blow up
 
 
 class Block(nn.Module):
@@ -86,10 +86,21 @@ class Block(nn.Module):
         self.up, self.down = Linear(config.width, config.mlp_width), Linear(config.mlp_width, config.width)
 
     def forward(
-        self, x: Tensor, x0: Tensor, looked_up: Tensor | None, turn: Rotation, attend: Attention, fp8: bool
+        self, x: Tensor, x0: Tensor, looked_up: Tensor | None, turn: Rotation, attend: Attention, kernels: Kernels
     ) -> Tensor:
+        """Attention is a kernel of its own. What lies around it is compiled, and the same for every window."""
+        x, q, k, v = kernels.compile(Block.before_attention)(self, x, x0, looked_up, turn, kernels.fp8)
+        attended = attend(q, k, v, self.attention.window).flatten(2)  # (B, T, C)
+        return kernels.compile(Block.after_attention)(self, x, attended, kernels.fp8)
+
+    def before_attention(
+        self, x: Tensor, x0: Tensor, looked_up: Tensor | None, turn: Rotation, fp8: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         x = self.stream_weight * x + self.input_weight * x0  # every layer sees the input afresh
-        x = x + self.attention(rms(x), looked_up, turn, attend, fp8)
+        return x, *self.attention.project(rms(x), looked_up, turn, fp8)
+
+    def after_attention(self, x: Tensor, attended: Tensor, fp8: bool) -> Tensor:
+        x = x + self.attention.output(attended, fp8)
         return x + self.down(F.relu(self.up(rms(x, self.norm_scale), fp8)).square(), fp8)
 
 
@@ -126,16 +137,16 @@ class GPT(nn.Module):
         turn = rotation(positions, self.config.head_dim, self.dtype)
         # Lookups stay outside compiled code, which would add up their gradients in a random order.
         embedded = F.embedding(torch.cat([before, tokens], dim=1), self.embedding)
-        x0 = kernels.compile(GPT.smear)(self, embedded, positions)
+        x0 = kernels.compile_small(GPT.smear)(self, embedded, positions)
         x = middle = x0.view_as(x0)  # a tensor of its own, or the first block would be compiled apart
         for layer, block in enumerate(self.blocks):
             assert isinstance(block, Block)
             looked_up = None if block.value_table is None else F.embedding(tokens, block.value_table)
             attend = kernels.attention if cache is None else cache.attention(layer, positions, kernels.attention)
-            x = kernels.compile(Block.forward)(block, x, x0, looked_up, turn, attend, kernels.fp8)
+            x = block(x, x0, looked_up, turn, attend, kernels)
             if layer == self.config.depth // 2:
                 middle = x
-        return kernels.compile(GPT.back_out)(self, x, middle)
+        return kernels.compile_small(GPT.back_out)(self, x, middle)
 
     def smear(self, embedded: Tensor, positions: Tensor) -> Tensor:
         """(B, 1+T, C) -> (B, T, C): mix some of the previous token into each, a head start on bigrams."""

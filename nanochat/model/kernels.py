@@ -22,7 +22,7 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def make_compiler(backend: Any = "inductor") -> Compiler:
     """We compile a block, not the model: layers then share their code, and depth costs no compile time."""
-    # A block has a few variants (window, value table, training or not), and the optimizer one a shape.
+    # A block has a few variants (value table, training or not), and the optimizer one a shape.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
     return functools.cache(lambda function: torch.compile(function, fullgraph=True, dynamic=False, backend=backend))
 
@@ -34,6 +34,11 @@ class Kernels:
     chunk_logits: int | None = None  # how many logits the loss may hold at once; None for all of them
     compile: Compiler = uncompiled
     attentions: Mapping[str, Attention] = field(default_factory=dict)  # all that proved sound, the usual best first
+    small_parts_pay: bool = True  # on a CPU, compiling them takes longer than it saves in most runs
+
+    @property
+    def compile_small(self) -> Compiler:
+        return self.compile if self.small_parts_pay else uncompiled
 
     def for_validation(self) -> "Kernels":
         return replace(self, fp8=False)

@@ -20,7 +20,7 @@ from torch import Tensor
 from nanochat.model import attention
 from nanochat.model.attention import Attention
 from nanochat.model.fp8 import fp8_linear, quantize_weight
-from nanochat.model.kernels import Compiler, Kernels, make_compiler, uncompiled
+from nanochat.model.kernels import Kernels, make_compiler, uncompiled
 from nanochat.model.loss import IGNORE, chunked_loss, fused_loss, plain_loss
 from nanochat.runtime.console import first_line, say
 from nanochat.runtime.world import World
@@ -111,16 +111,12 @@ def works(world: World, name: str, trial: Callable[[], object]) -> bool:
     return not reasons
 
 
-def sound_attentions(
-    world: World, dtype: torch.dtype, head_dim: int, compile: Compiler
-) -> Iterator[tuple[str, Attention]]:
+def sound_attentions(world: World, dtype: torch.dtype, head_dim: int) -> Iterator[tuple[str, Attention]]:
     for name, loader in attention_candidates(world.device, dtype).items():
         load = cache(loader)
 
         def trial(load: Callable[[], Attention] = load) -> None:
             kernel = load()
-            if kernel is not attention.sdpa_attention:  # an outside kernel may run and yet not compile
-                kernel = compile(kernel)
             for window in (5, 160):  # in a tiny window, one key too many shows
                 fast, plain = (
                     lambda q, k, v, f=f, window=window: f(q, k, v, window) for f in (kernel, attention.plain_attention)
@@ -143,6 +139,8 @@ def choose_kernels(
         if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
             # Spares inductor's own slow trial builds. Every compiler knows AVX2, and our trial follows.
             importlib.import_module("torch._inductor.config").cpp.vec_isa_ok = True
+        # A CPU's memory is slow to get and quick to recompute: keep only the outputs of products.
+        importlib.import_module("torch._functorch.config").aggressive_recomputation = device.type == "cpu"
         compare(make_compiler()(lambda x: x * x.sin()), lambda x: x * x.sin(), [(64,)], device, dtype)
 
     def try_fp8() -> None:
@@ -158,7 +156,7 @@ def choose_kernels(
         compare(fast, plain, [(40, 8), (64, 8)], device, dtype)
 
     compiler = make_compiler() if compile and works(world, "torch.compile", try_compiler) else uncompiled
-    sound = dict(islice(sound_attentions(world, dtype, head_dim, compiler), None if rivals else 1))
+    sound = dict(islice(sound_attentions(world, dtype, head_dim), None if rivals else 1))
     sound = sound or {"plain attention": attention.plain_attention}
     name = next(iter(sound))
     fp8 = fp8 and works(world, "fp8", try_fp8)
@@ -169,4 +167,4 @@ def choose_kernels(
     say(f"Computing on {world.size} x {device.type} in {precision}, {name}, {compiled}.")
     if fp8 and device.type == "cpu":
         say("A CPU only emulates fp8: the numbers are a GPU's, but it is slower than without --fp8.")
-    return Kernels(sound[name], fp8, chunk_logits, compiler, sound)
+    return Kernels(sound[name], fp8, chunk_logits, compiler, sound, small_parts_pay=device.type != "cpu")

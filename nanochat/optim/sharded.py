@@ -65,7 +65,8 @@ class ShardedOptimizer:
         for bucket, wait in self._reducing.items():
             numbers = self.world.to_device(torch.tensor(bucket.rule.numbers(settings, self.updates)))
             update = bucket.rule.update
-            if bucket.master.numel() >= WORTH_COMPILING:
+            all_products = bucket.master.is_cpu and bucket.master.ndim > 1  # Muon, on a CPU
+            if bucket.master.numel() >= WORTH_COMPILING and not all_products:
                 update = self.compile(update)
             wait()
             gradient = self.world.share(self._wires.get(bucket, bucket.gradients)).to(bucket.master.dtype)

@@ -139,5 +139,5 @@ def test_no_graph_breaks_and_depth_compiles_nothing_new():
     model = random_model(depth=12, context=256, aspect_ratio=10, head_dim=32, norm_scales=True)
     model.cast_weights(replace(kernels, compile=PLAIN.compile))
     model.loss(tokens, tokens, kernels)  # fullgraph: a break would raise
-    assert len(graphs) == 6  # the smear, three kinds of block, the backout and the loss
+    assert len(graphs) == 6  # the smear, two kinds of first half of a block, the second half, the backout and the loss
     torch.compiler.reset()
