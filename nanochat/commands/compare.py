@@ -121,7 +121,7 @@ def matching_steps(config: Config, a: Setup, b: Setup, world: World) -> int:
     if config.equal == "nothing":
         return b.plan.horizon.steps
     if config.equal == "flops":
-        cost_a, cost_b = (arm.plan.horizon.batch * arm.plan.model.flops_per_token for arm in (a, b))
+        cost_a, cost_b = (trials.flops(arm) / arm.plan.horizon.steps for arm in (a, b))
     else:
         cost_a, cost_b = paces(config, a, b, world)
     return max(1, round(a.plan.horizon.steps * cost_a / cost_b))

@@ -29,7 +29,9 @@ def logarithmic(scale: Any) -> None:
 
     scale.axes.set(**{f"{scale.axis_name}scale": "log"})
     low, high = scale.get_view_interval()
-    scale.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    scale.set_major_locator(
+        LogLocator(subs=(1, 1.5, 2, 3, 5, 7) if high < 6 * low else (1, 2, 5) if high < 300 * low else (1,))
+    )
     scale.set_major_formatter(EngFormatter(sep=""))
     scale.set_minor_formatter(NullFormatter())
 
