@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 from nanochat.commands.pretrain_flags import Plan
 from nanochat.commands.verbs import parse_flags
 from nanochat.data.batches import Batch
-from nanochat.model.attention import torch_flash_attention
+from nanochat.model.flash import torch_flash_attention
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels, make_compiler, uncompiled
 from nanochat.model.probe import CHUNK_LOGITS

@@ -1,1 +1,22 @@
-"""From raw text to a chat reply. The interface is the command line: see `nanochat --help`."""
+"""From raw text to a chat reply.
+
+    import nanochat
+    print(nanochat.load("out/sft/model").chat("What is 6 times 7?"))
+
+The names in `__all__` and the command line are the public interface. Every module in the package is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nanochat.api import Model, UserError, load
+
+__all__ = ["Model", "UserError", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that `nanochat --help` does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'nanochat' has no attribute {name!r}")
+    return getattr(import_module("nanochat.api"), name)

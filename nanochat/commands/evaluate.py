@@ -11,19 +11,20 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.commands.flags import DeviceFlags, WorkspaceFlags
 from nanochat.commands.machine import load_for_inference, open_machine
-from nanochat.data.rows import PackedCorpus
+from nanochat.data.packed import PackedCorpus
+from nanochat.evals.batching import batch_tokens
 from nanochat.evals.bpb import EVAL_TOKENS, bits_per_byte
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.chat import BASELINES, BATCH_PROBLEMS, check_marking, evaluate_chat, open_chat_tasks
+from nanochat.evals.choice import choose_scorer
 from nanochat.evals.core import evaluate_core
-from nanochat.evals.fast_scoring import batch_tokens, choose_scorer
 from nanochat.evals.hf_scoring import HfScorer
 from nanochat.evals.results import TaskResult, is_capped, suite_score, suite_stderr
 from nanochat.evals.scoring import Scorer
 from nanochat.inference.engine import Engine
 from nanochat.runtime.console import is_main_process, print_table, say
 from nanochat.runtime.errors import RunError, UserError, require
-from nanochat.runtime.files import partial_path, write_text
+from nanochat.runtime.files import partial_path, write_record, write_text
 from nanochat.runtime.world import World
 
 HF = "hf:"
@@ -68,6 +69,8 @@ def main(config: Config) -> None:
         world.on_main(lambda: check(config))
         report, samples = SUITES[config.suite](config, world, dtype)
         about = {"model": config.model, "suite": config.suite, "dtype": str(dtype).removeprefix("torch.")}
+        if not config.model.startswith(HF):  # by which `report` knows whose scores these are
+            about["model_fingerprint"] = world.on_main(lambda: ModelFolder.open(Path(config.model)).fingerprint)
         world.on_main(lambda: save(config, about | report, samples))
 
 
@@ -168,6 +171,6 @@ SUITES = {"core": run_core, "bpb": run_bpb, "chat": run_chat}
 
 def save(config: Config, report: Report, samples: list[Report]) -> None:
     if config.json:
-        write_text(config.json.resolve(), json.dumps(report, indent=1) + "\n")
+        write_record(config.json.resolve(), "eval", report)
     if config.samples:
         write_text(config.samples.resolve(), "".join(json.dumps(sample) + "\n" for sample in samples))

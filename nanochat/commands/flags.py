@@ -8,6 +8,8 @@ from typing import Literal
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import default_workspace
 
+MOST_TOKENS = 2**16  # in a reply: its cache is allocated at the start
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkspaceFlags:
@@ -59,4 +61,4 @@ class SamplingFlags(DeviceFlags):
     def check(self) -> None:
         require_positive(self, "max_tokens")
         require_positive(self, "temperature", "top_k", or_zero=True)
-        require(self.max_tokens <= 2**16, f"--max-tokens can be at most {2**16}.")
+        require(self.max_tokens <= MOST_TOKENS, f"--max-tokens can be at most {MOST_TOKENS}.")

@@ -13,7 +13,7 @@ from nanochat.costs.measure import SyntheticRows, time_steps
 from nanochat.costs.prices import load_prices
 from nanochat.costs.sheet import Input, Sheet
 from nanochat.costs.words import rounded, span
-from nanochat.data.rows import PackedCorpus
+from nanochat.data.packed import PackedCorpus
 from nanochat.runtime.console import say, size
 from nanochat.runtime.hardware import peak_memory
 from nanochat.runtime.peaks import recognise_gpu

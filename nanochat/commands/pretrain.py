@@ -12,12 +12,13 @@ from nanochat.checkpoint import ModelFolder
 from nanochat.commands.pretrain_flags import Config, Plan
 from nanochat.commands.training import assemble_run, claim_run, require_room_to_save, training_machine
 from nanochat.data.corpus import Corpus
+from nanochat.data.packed import PackedCorpus
 from nanochat.data.packer import pack_corpus
-from nanochat.data.rows import PackedCorpus, Rows
+from nanochat.data.rows import Rows
 from nanochat.evals.bpb import bits_per_byte
 from nanochat.evals.bundle import Bundle, open_bundle
+from nanochat.evals.choice import choose_scorer
 from nanochat.evals.core import evaluate_core
-from nanochat.evals.fast_scoring import choose_scorer
 from nanochat.inference.dialogue import readable
 from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request

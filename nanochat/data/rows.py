@@ -5,19 +5,14 @@ loss covers it. The rows of step t depend on t and the seed alone, so a run resu
 data on any number of GPUs, with no loader state to save.
 """
 
-import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from nanochat.data.batches import Batch
-from nanochat.runtime.errors import UserError, require
-from nanochat.runtime.files import atomic, fingerprint
-from nanochat.runtime.stage import Stage
-from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.runtime.files import atomic
 
 Row = tuple[np.ndarray, np.ndarray]  # tokens and mask, each at most T+1 long
 SHUFFLE_SPAN = 2**16  # rows are shuffled within runs of this many, so that reading stays local on a slow disk
@@ -74,43 +69,3 @@ class Rows:
             order = permutation(min(SHUFFLE_SPAN, len(self) - first), seed, epoch, first)
             indices.append(first + order[index - first])
         return self.read(np.array(indices, dtype=np.int64))
-
-
-@dataclass(frozen=True)
-class PackedCorpus:
-    """What `nanochat pack` left in the workspace."""
-
-    train: Rows
-    val: Rows
-    cropped: bool
-    fingerprint: str
-
-    @classmethod
-    def open(cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path, name: str = "rows") -> "PackedCorpus":
-        """Refuses rows that `tokenizer`, which came from `tokenizer_folder`, did not make."""
-        stage = Stage(workspace / name, "rows")
-        words = ["nanochat", "pack", "--dir", str(workspace)]
-        remedy = f"Run `{shlex.join(words)}` first."
-        settings, sizes = stage.settings(remedy), stage.result(remedy)["files"]
-        context = settings["--max-seq-len"]
-        words += ["--max-seq-len", str(context), *["--crop"] * settings["--crop"], "--overwrite"]
-        if tokenizer_folder != workspace / "tokenizer":
-            words += ["--tokenizer", str(tokenizer_folder)]
-        remedy = f"Run `{shlex.join(words)}`." if name == "rows" else f"Delete {stage.folder}."
-        require(
-            settings["tokenizer"] == tokenizer.fingerprint,
-            f"{stage.folder} is stale: its tokenizer is not the one in {tokenizer_folder}. {remedy}",
-        )
-        corpus = Stage(workspace / "corpus", "corpus")  # which may be gone: training needs only the rows
-        require(
-            not corpus.finished or corpus.result("")["plan"]["fingerprint"] == settings["corpus"],
-            f"{stage.folder} is stale: the corpus has changed since it was packed. {remedy}",
-        )
-        splits: dict[str, list[Path]] = {"train": [], "val": []}
-        for relative, size in sizes.items():
-            file = stage.folder / relative
-            if not file.is_file() or file.stat().st_size != size:
-                raise UserError(f"{file} is missing or cut short. {remedy}")
-            splits[file.parent.name].append(file)
-        train, val = (Rows(files, context, tokenizer.vocab_size) for files in splits.values())
-        return cls(train, val, settings["--crop"], fingerprint(settings))

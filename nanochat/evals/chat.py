@@ -20,9 +20,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from nanochat.evals.fast_scoring import batch_tokens
+from nanochat.evals.batching import batch_tokens, padded
 from nanochat.evals.results import TaskResult, summarize
-from nanochat.evals.scoring import padded
 from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
 from nanochat.runtime.console import progress

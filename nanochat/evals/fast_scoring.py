@@ -16,45 +16,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nanochat.evals.batching import batch_tokens, batches, collect, judge, padded, scored_places
 from nanochat.evals.prompts import Option, Prompt, shared_prefix
-from nanochat.evals.scoring import PlainScorer, Score, Scored, Scorer, batches, collect, judge, padded, scored_places
+from nanochat.evals.scoring import PlainScorer, Score, Scored
 from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
-from nanochat.model.probe import TOLERANCE, require_agreement, works
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
-
-
-def choose_scorer(model: GPT, kernels: Kernels, tokenizer: Tokenizer, world: World) -> Scorer:
-    """The fast scorer, if it agrees with its twin here. It follows `model` as that trains. All ranks call."""
-    plain, fast = PlainScorer(model, kernels, tokenizer), FastScorer(model, kernels, tokenizer, world)
-
-    def trial() -> None:
-        prompts = []
-        for index, opening in enumerate(["It rained all day, so the streets of the town", "They"]):
-            rows = [plain.encode(opening + ending) for ending in (" were wet and empty.", " had no name.")]
-            prompts.append(Prompt(index, [Option(row, shared_prefix(rows)) for row in rows], gold=0))
-        got, truth = (
-            torch.tensor([score.loss for _, scores in sorted(scored, key=_index) for score in scores])
-            for scored in (fast.score(prompts), plain.score(prompts))
-        )
-        require_agreement(got, truth, TOLERANCE[model.dtype])
-
-    return fast if works(world, "CORE's shared prefixes", trial) else plain
-
-
-def _index(scored: tuple[Prompt, list[Score]]) -> int:
-    return scored[0].index
-
-
-def batch_tokens(model: GPT) -> int:
-    """A CPU is fastest on small batches. A GPU wants large ones, but may also hold a run's training state."""
-    if model.device.type != "cuda":
-        return 2**12
-    config = model.config
-    per_token = (2 * config.depth * config.width + 4 * config.mlp_width) * model.dtype.itemsize  # cache, MLP
-    return min(2**16, torch.cuda.get_device_properties(model.device).total_memory // 12 // per_token)
 
 
 def prefix_and_ending(prompt: Prompt) -> tuple[int, int]:

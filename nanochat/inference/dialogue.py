@@ -1,5 +1,6 @@
 """A chat: remember the turns, forget the oldest when they outgrow the context, and show replies as text."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
 from nanochat.runtime.console import say
 from nanochat.tokenizer.bpe import TextStream, Tokenizer
-from nanochat.tokenizer.chat import render_question
+from nanochat.tokenizer.chat import Part, render_question
 
 
 class Readable:
@@ -31,6 +32,26 @@ def readable(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
     yield from filter(None, map(reader.push, tokens))
     if reader.closing:
         yield reader.closing
+
+
+# What `Readable` writes for a call, with the space that it puts before a word. `cout << x >> y` is not one.
+SHOWN_CALL = re.compile(
+    r"""<< (?P<call> (?: [-+*/%().,\d ] | '[^'<>]*' | "[^"<>]*" | count ){1,300} )
+        (?: = (?P<result> [-\d.,/]+ ) )? >> (?: [ ](?=[A-Za-z]) )?""",
+    re.VERBOSE,
+)
+
+
+def reply_parts(text: str) -> list[Part]:
+    """Undoes `Readable`. Shown its calls as plain text, the model would imitate them and make up the results."""
+    opening, *rest = SHOWN_CALL.split(text)
+    parts: list[Part] = [{"type": "text", "text": opening}]
+    for call, result, after in zip(rest[0::3], rest[1::3], rest[2::3], strict=True):
+        parts.append({"type": "python", "text": call})
+        if result is not None:
+            parts.append({"type": "python_output", "text": result})
+        parts.append({"type": "text", "text": after})
+    return parts
 
 
 def sample_replies(engine: Engine, questions: Sequence[str], max_tokens: int) -> list[str]:

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanochat.model import attention
+from nanochat.model import attention, flash
 from nanochat.model.attention import Attention
 from nanochat.model.fp8 import fp8_linear, quantize_weight
 from nanochat.model.kernels import Kernels, make_compiler, uncompiled
@@ -48,11 +48,11 @@ def load_flash_attention_3() -> Attention:
         module = importlib.import_module("flash_attn_interface")  # the user's own build comes first
     except ImportError:
         module = flash_attention_3_from_hub()
-    return attention.packaged_flash_attention(getattr(module, "flash_attn_interface", module).flash_attn_func)
+    return flash.packaged_flash_attention(getattr(module, "flash_attn_interface", module).flash_attn_func)
 
 
 def load_flash_attention_2() -> Attention:
-    return attention.packaged_flash_attention(importlib.import_module("flash_attn").flash_attn_func)
+    return flash.packaged_flash_attention(importlib.import_module("flash_attn").flash_attn_func)
 
 
 def attention_candidates(device: torch.device, dtype: torch.dtype) -> dict[str, Callable[[], Attention]]:
@@ -65,10 +65,10 @@ def attention_candidates(device: torch.device, dtype: torch.dtype) -> dict[str, 
         else:
             say("Not using FlashAttention 3: it is made for Hopper GPUs (H100, H200).")
         candidates["the flash-attn package"] = load_flash_attention_2
-        candidates["torch's flash attention"] = lambda: attention.torch_flash_attention
+        candidates["torch's flash attention"] = lambda: flash.torch_flash_attention
     candidates["SDPA"] = lambda: attention.sdpa_attention
     if device.type == "cuda" and dtype == torch.bfloat16 and torch.version.hip is None:
-        candidates["cuDNN"] = lambda: attention.cudnn_attention  # last: only a timing may choose it
+        candidates["cuDNN"] = lambda: flash.cudnn_attention  # last: only a timing may choose it
     return candidates
 
 
@@ -140,7 +140,8 @@ def choose_kernels(
             # Spares inductor's own slow trial builds. Every compiler knows AVX2, and our trial follows.
             importlib.import_module("torch._inductor.config").cpp.vec_isa_ok = True
         # A CPU's memory is slow to get and quick to recompute: keep only the outputs of products.
-        importlib.import_module("torch._functorch.config").aggressive_recomputation = device.type == "cpu"
+        partitioner: Any = importlib.import_module("torch._functorch.config")
+        partitioner.aggressive_recomputation = device.type == "cpu"
         compare(make_compiler()(lambda x: x * x.sin()), lambda x: x * x.sin(), [(64,)], device, dtype)
 
     def try_fp8() -> None:

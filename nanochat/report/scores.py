@@ -6,7 +6,7 @@ import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from nanochat.report.reading import number, part, short_name, tolerant
@@ -46,7 +46,7 @@ def read_scores(folder: Path, problems: list[str]) -> dict[str, Score]:
             suite = next((key for key in SUITES if part(result, "model", str) and key in result), None)
             if suite is None:
                 continue
-            if not is_of(result, folder):
+            if result.get("model_fingerprint") != fingerprint_of(folder / "model"):
                 problems.append(f"{short_name(path)} is left out: it scores another model, {result['model']}.")
                 continue
             if suite == "chatcore" and result[suite] is None and part(result, "tasks", dict):
@@ -54,18 +54,6 @@ def read_scores(folder: Path, problems: list[str]) -> dict[str, Score]:
             score = from_result(result, suite, path.name)
             found.append((score.whole, path.stat().st_mtime, suite, score))
     return {suite: score for *_, suite, score in sorted(found, key=lambda item: item[:2])}
-
-
-def is_of(result: dict[str, Any], folder: Path) -> bool:
-    """Whether `result` scores this run's model."""
-    ours, named = fingerprint_of(folder / "model"), result["model"]
-    if result.get("model_fingerprint"):
-        return result["model_fingerprint"] == ours
-    # Otherwise we have the path as it was typed, though not where. If it leads nowhere, the workspace has moved.
-    places = [folder, *folder.absolute().parents]
-    if candidates := {fingerprint_of(place / named) for place in places} - {""}:
-        return ours in candidates
-    return not named.startswith("hf:") and PureWindowsPath(named).parts[-2:] == (folder.name, "model")  # either slash
 
 
 def fingerprint_of(model: Path) -> str:

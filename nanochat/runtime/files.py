@@ -27,6 +27,7 @@ FORMAT_VERSIONS = {
     "plan": 1,
     "doctor": 1,
     "export": 1,
+    "eval": 1,
 }
 
 

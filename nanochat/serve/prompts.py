@@ -3,33 +3,14 @@
 The model knows only a user and an assistant who speak in turn, and a client's messages may come in any order.
 """
 
-import re
 from bisect import bisect_left
 from itertools import groupby, takewhile
 from typing import Any
 
+from nanochat.inference.dialogue import reply_parts
 from nanochat.serve.protocol import ApiError, ChatMessage, mend
 from nanochat.tokenizer.bpe import Tokenizer
-from nanochat.tokenizer.chat import Conversation, Part, render
-
-# What `Readable` writes for a call, with the space that it puts before a word. `cout << x >> y` is not one.
-SHOWN_CALL = re.compile(
-    r"""<< (?P<call> (?: [-+*/%().,\d ] | '[^'<>]*' | "[^"<>]*" | count ){1,300} )
-        (?: = (?P<result> [-\d.,/]+ ) )? >> (?: [ ](?=[A-Za-z]) )?""",
-    re.VERBOSE,
-)
-
-
-def reply_parts(text: str) -> list[Part]:
-    """Undoes `Readable`. Shown its calls as plain text, the model would imitate them and make up the results."""
-    opening, *rest = SHOWN_CALL.split(text)
-    parts: list[Part] = [{"type": "text", "text": opening}]
-    for call, result, after in zip(rest[0::3], rest[1::3], rest[2::3], strict=True):
-        parts.append({"type": "python", "text": call})
-        if result is not None:
-            parts.append({"type": "python_output", "text": result})
-        parts.append({"type": "text", "text": after})
-    return parts
+from nanochat.tokenizer.chat import Conversation, render
 
 
 def joined(messages: list[ChatMessage]) -> str:

@@ -10,7 +10,7 @@ import torch
 from nanochat import cli
 from nanochat.checkpoint import ModelFolder
 from nanochat.commands import evaluate
-from nanochat.data.rows import PackedCorpus
+from nanochat.data.packed import PackedCorpus
 from tests.helpers import nanochat, shared
 
 TASKS = "copa,winograd,lambada_openai"

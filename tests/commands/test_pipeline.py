@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from nanochat.checkpoint import ModelFolder
 from nanochat.commands.verbs import VERBS
 from nanochat.data.corpus import Corpus, read_documents
-from nanochat.data.rows import PackedCorpus
+from nanochat.data.packed import PackedCorpus
 from nanochat.runtime.errors import UserError
 from nanochat.tokenizer.bpe import Tokenizer
 from tests.helpers import command, in_process, metrics, nanochat, shared

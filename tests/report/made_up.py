@@ -18,6 +18,12 @@ def write(path, kind=None, **fields):
     path.write_text(json.dumps(({"format": f"nanochat.{kind}", "version": 1} if kind else {}) | fields))
 
 
+def write_scores(path, **fields):
+    """Of the model in the same run."""
+    fingerprint = json.loads((path.parent / "model/config.json").read_text())["fingerprint"]
+    write(path, "eval", model=f"out/{path.parent.name}/model", model_fingerprint=fingerprint, **fields)
+
+
 def edit(path, **fields):
     write(path, **json.loads(path.read_text()) | fields)
 
@@ -56,13 +62,13 @@ def speedrun(workspace):
     accuracies = {label: scores[-1] + 0.01 for label, scores in GPT2["tasks"].items()}
     append(base, {"step": 5312, "core": 0.2701, "core_capped": True, "core_tasks": accuracies})
     tasks = {label: {"accuracy": accuracy} for label, accuracy in accuracies.items()}
-    write(base / "core.json", model="out/base/model", core=0.2618, core_stderr=0.004, capped=False, tasks=tasks)
+    write_scores(base / "core.json", core=0.2618, core_stderr=0.004, capped=False, tasks=tasks)
 
     make_run(sft, "sft", 500, 500, lambda t, e: {"loss": e * (0.9 + 1 / t**0.3), "tokens_per_second": e * 1e6})
     append(sft, {"step": 500, "samples": ["Who are you?\nA small model."]})
     tasks = {"arc-easy": {"accuracy": 0.612, "stderr": 0.01}, "gsm8k": {"accuracy": 0.084, "stderr": 0.008}}
-    write(sft / "chat.json", model="out/sft/model", chatcore=0.2345, chatcore_stderr=0.006, tasks=tasks)
-    write(sft / "sums.json", model="out/sft/model", chatcore=None, tasks={"arithmetic": {"accuracy": 0.975}})
+    write_scores(sft / "chat.json", chatcore=0.2345, chatcore_stderr=0.006, tasks=tasks)
+    write_scores(sft / "sums.json", chatcore=None, tasks={"arithmetic": {"accuracy": 0.975}})
 
     make_run(rl, "rl", 60, 200, lambda t, e: {"loss": e - 1, "reward": e**9 * t / 400, "reply_tokens": e * 120})
     append(rl, *({"step": t, "val_reward": t / 500, "pass_at": {"1": t / 500, "2": t / 300}} for t in (20, 40, 60)))

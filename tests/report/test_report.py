@@ -16,7 +16,7 @@ from nanochat.report.leaderboard import judge
 from nanochat.report.workspace import read_workspace
 from nanochat.runtime.errors import UserError
 from tests.helpers import ROOT, in_process, missing, nanochat, shared
-from tests.report.made_up import COMMIT, GPT2, MIDNIGHT, append, edit, log, make_run, speedrun, write
+from tests.report.made_up import COMMIT, GPT2, MIDNIGHT, append, edit, log, make_run, speedrun, write, write_scores
 from tests.toy import snapshot
 
 FIRST, SECOND = "logbook/8-pretrain-base.json", "logbook/58-pretrain-base.json"
@@ -131,7 +131,7 @@ def test_no_price_is_invented(small):
         ("base/core.json", {"core": 0.256525}, "not above"),
         ("base/core.json", {"capped": True}, "all of CORE"),
         ("base/core.json", {"tasks": {"copa": {"accuracy": 0.7}}}, "all of CORE"),
-        ("base/core.json", {"model": "hf:openai-community/gpt2-xl"}, "all of CORE"),
+        ("base/core.json", {"model": "hf:openai-community/gpt2-xl", "model_fingerprint": None}, "all of CORE"),
         ("base/config.json", {"settings": {"--init": "abc", "--num-iterations": 5312}}, "from scratch"),
         ("base/config.json", {"settings": {"--num-iterations": 6000}}, "last step"),
         ("base/config.json", {"id": "a later run of the same name"}, "logbook does not cover"),
@@ -165,15 +165,10 @@ def test_results_are_known_by_content_and_by_model(out, tmp_path):
     write(out / "base/quick.json", **json.loads(result.read_text()) | {"core": 0.9, "capped": True})
     assert core() == (0.2618, 0)
     (out / "base/quick.json").unlink()
-    write(tmp_path / "other/base/model/config.json", "model", fingerprint="others")
-    for ours in ("moved/base/model/", "out\\base\\model", "model", str(out / "base/model")):
-        edit(result, model=ours)
-        assert core() == (0.2618, 0)
-    for foreign in ("out/sft/model", "other/base/model", str(tmp_path / "other/base/model"), "hf:base/model"):
-        edit(result, model=foreign)
-        assert core() == (0.2701, 1)  # training's own
+    edit(result, model="moved/base/model")
+    assert core() == (0.2618, 0)
     edit(result, model="out/base/model", model_fingerprint="others")
-    assert core() == (0.2701, 1)
+    assert core() == (0.2701, 1)  # training's own
 
 
 def test_gpt2s_scores_are_the_bundles():
@@ -188,7 +183,7 @@ def test_gpt2s_scores_are_the_bundles():
 def test_text_stays_text_and_a_second_report_changes_nothing(small):
     (small / "base").rename(run := small / "a&b")
     append(run, {"step": 10, "samples": [MARKUP, "half \ud83d and \x00\x1b"]})
-    write(run / "chat.json", model="a&b/model", chatcore=0.1, tasks={MARKUP: {"accuracy": 0.5}})
+    write_scores(run / "chat.json", chatcore=0.1, tasks={MARKUP: {"accuracy": 0.5}})
     log(small, "pretrain", 0, 2, "base", flags=["--name", MARKUP], gpu=MARKUP)
     page = Page(small)
     assert page.text.count(MARKUP) >= 4 and "half ? and" in page.text and "\x00" not in page.source
@@ -206,7 +201,7 @@ def test_damage_is_named_and_the_rest_is_shown(small):
         file.write(b'{"step": 14, "lo\xff')
     (base / "config.json").write_text("{")
     (base / "core.json").write_bytes(b"\0" * 50)
-    write(base / "chat.json", model="base/model", chatcore=None)
+    write_scores(base / "chat.json", chatcore=None)
     log(small, "data", 0, 1, version=2)
     log(small, "pack", 1, 2, flags=7, ranks="many", versions=[])
     write(small / "logbook/timeless.json", "logbook")

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from nanochat.inference.dialogue import reply_parts
 from nanochat.inference.engine import Engine, plain_greedy
 from nanochat.inference.reply import Request, Token
 from nanochat.serve.choice import Choice
-from nanochat.serve.prompts import reply_parts
 from tests.models import FAST, random_model
 from tests.serve.servers import BYTES, serving, until
 

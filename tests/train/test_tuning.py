@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nanochat.model.attention import cudnn_attention, sdpa_attention
+from nanochat.model.attention import sdpa_attention
+from nanochat.model.flash import cudnn_attention
 from nanochat.model.kernels import make_compiler
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.train import tuning
