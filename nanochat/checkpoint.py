@@ -50,7 +50,7 @@ class ModelFolder:
 
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
-        """Reads all but the weights."""
+        """Reads all but the weights, and checks that those are there, so that bad input shows before any work."""
         remedy = "Give the path of a model folder, such as DIR/base/model or DIR/sft/model."
         if (path / "model" / WEIGHTS).exists():
             remedy = f"Did you mean {path / 'model'}?"
@@ -61,21 +61,34 @@ class ModelFolder:
             raise UserError(f"{path / 'config.json'} is damaged ({error!r}). Copy the model again.") from None
         tokenizer = Tokenizer.load(path, "Copy the whole model folder again.")
         require(tokenizer.vocab_size == config.vocab_size, f"The tokenizer in {path} is not this model's own.")
-        return cls(path, config, tokenizer, name, training)
+        folder = cls(path, config, tokenizer, name, training)
+        try:
+            with safe_open(path / WEIGHTS, framework="pt") as file:
+                fits = all(tuple(file.get_slice(key).get_shape()) == shape for key, shape in folder.shapes().items())
+        except (SafetensorError, FileNotFoundError) as error:
+            raise UserError(f"{path / WEIGHTS} is missing or damaged ({error}). Copy it again.") from None
+        require(fits, f"{path / WEIGHTS} does not match its config.json. Copy the whole model folder again.")
+        return folder
+
+    @property
+    def batch(self) -> int:
+        """Tokens a step in the run that made it, which later runs take over."""
+        return self.training.get("total_batch_size", 32 * self.config.context)
+
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: weight.shape for name, weight in self._without_storage().named_parameters()}
 
     def load(self, device: torch.device, dtype: torch.dtype) -> GPT:
-        """Tensor by tensor into a model without storage, so that the weights are never held twice."""
-        with torch.device("meta"):
-            model = GPT(self.config)
-        try:
-            with safe_open(self.path / WEIGHTS, framework="pt") as file:
-                weights = {
-                    name: file.get_tensor(name).to(device, dtype if weight.ndim == 2 else torch.float32, copy=True)
-                    for name, weight in model.named_parameters()
-                }
-        except (SafetensorError, FileNotFoundError) as error:
-            raise UserError(f"{self.path / WEIGHTS} is missing or damaged ({error}). Copy it again.") from None
-        for name, weight in model.named_parameters():
-            require(weights[name].shape == weight.shape, f"{self.path / WEIGHTS} does not match its config.json.")
+        """Tensor by tensor, so that the weights are never held twice."""
+        model = self._without_storage()
+        with safe_open(self.path / WEIGHTS, framework="pt") as file:
+            weights = {
+                name: file.get_tensor(name).to(device, dtype if weight.ndim == 2 else torch.float32, copy=True)
+                for name, weight in model.named_parameters()
+            }
         model.load_state_dict(weights, assign=True)
         return model
+
+    def _without_storage(self) -> GPT:
+        with torch.device("meta"):
+            return GPT(self.config)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # From nothing to a GPT-2-class chat model on one 8xH100 node. If it stops, run it again: it goes on.
 # Each setting below can be given in the environment; docs/speedrun.md explains them.
-set -euo pipefail
+set -eo pipefail # not -u, under which macOS's bash refuses an empty array
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 export NANOCHAT_DIR=${NANOCHAT_DIR:-out}
@@ -18,6 +18,14 @@ price=(${PRICE:+--price "$PRICE"})
 
 if [ "$DEVICE_TYPE" = cuda ] && ! nvidia-smi -L >/dev/null 2>&1 && ! rocminfo >/dev/null 2>&1; then
   echo "The speedrun needs GPUs, and this machine has none. Try: bash runs/quickstart.sh" >&2
+  exit 2
+fi
+if [ $# != 0 ]; then
+  echo "The speedrun takes its settings from the environment, not from arguments: see docs/speedrun.md." >&2
+  exit 2
+fi
+if [ "$SOURCE" != builtin ] && grep -qsF '"--source": "builtin"' "$NANOCHAT_DIR/corpus/config.json"; then
+  echo "$NANOCHAT_DIR holds the quickstart's work. Try: NANOCHAT_DIR=speedrun bash runs/speedrun.sh" >&2
   exit 2
 fi
 [ "$DEVICE_TYPE" = cuda ] || [ "$RANKS" != gpu ] || RANKS=1

@@ -1,10 +1,13 @@
 import os
 import shutil
+import subprocess
+from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
-from tests.helpers import in_process, shared
+from tests.helpers import ROOT, in_process, shared
 
 # Two test processes run side by side; more threads than cores would only slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,6 +16,24 @@ os.environ.pop("NANOCHAT_DIR", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no process is left working alone at the end."""
+    items.sort(key=lambda item: ("quickstart" not in item.fixturenames, "speedrun_at_toy_size" not in item.name))
+
+
+@pytest.fixture(scope="session")
+def quickstart(tmp_path_factory):
+    """The real script, without a compiler or the Hub. It runs once for all test processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "quickstart"
+    env = os.environ | {"NANOCHAT_DIR": str(folder), "CXX": "/no/such/compiler", "HF_HUB_OFFLINE": "1"}
+    with FileLock(folder.with_suffix(".lock")):
+        script = ["bash", ROOT / "runs/quickstart.sh"]
+        result = subprocess.run(script, env=env, capture_output=True, text=True, input="")
+    assert result.returncode == 0, result.stdout + result.stderr
+    return SimpleNamespace(folder=folder, said=result.stdout)
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,13 @@ def test_without_a_gpu_the_speedrun_points_to_the_quickstart(tmp_path):
     assert result.returncode == 2 and "runs/quickstart.sh" in result.stderr and not (tmp_path / "out").exists()
 
 
+def test_the_speedrun_refuses_arguments_and_the_quickstarts_workspace(workspace):
+    env = {"DEVICE_TYPE": "cpu", "NANOCHAT_DIR": str(workspace), "HF_HUB_OFFLINE": "1"}
+    for arguments, remedy in (([], "NANOCHAT_DIR=speedrun"), (["--help"], "docs/speedrun.md")):
+        result = run([*SPEEDRUN, *arguments], env)
+        assert result.returncode == 2 and remedy in result.stderr
+
+
 @pytest.mark.parametrize(
     ("driver", "wanted"),
     [("580.65.06", r"torch===2\.\d+\.\d+$"), ("550.54.15", "--torch-backend=cu126 torch=="), ("", r"torch==.*\+cpu$")],
@@ -123,11 +130,9 @@ def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_quickstarts_model_uses_its_calculator(tmp_path):
-    env = {"NANOCHAT_DIR": str(tmp_path), "CXX": "/no/such/compiler", "HF_HUB_OFFLINE": "1"}
-    result = run(["bash", ROOT / "runs/quickstart.sh"], env)
-    assert result.returncode == 0 and "<<482*17=8194>>" in result.stdout, result.stdout + result.stderr
-    folder = ModelFolder.open(tmp_path / "sft/model")
+def test_the_quickstarts_model_uses_its_calculator(quickstart):
+    assert "<<482*17=8194>>" in quickstart.said and "Who are you?" in (quickstart.folder / "report.html").read_text()
+    folder = ModelFolder.open(quickstart.folder / "sft/model")
     engine, chance, verdicts = (Engine(folder.load(CPU, torch.float32), folder.tokenizer, FAST), random.Random(0), [])
     while len(verdicts) < 200:
         a, b = (chance.randrange(1, 10 ** chance.choice([1, 2, 3, 3])) for _ in range(2))

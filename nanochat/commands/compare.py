@@ -3,13 +3,11 @@
 import platform
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-import nanochat
 from nanochat.commands import trials
 from nanochat.commands.flags import require_positive
 from nanochat.commands.pretrain import Setup, scratch_run
@@ -18,8 +16,8 @@ from nanochat.commands.trials import ExperimentFlags, Outcome
 from nanochat.experiments.ledger import append_to_ledger, read_ledger
 from nanochat.experiments.paired import CONFIDENCE, judge
 from nanochat.runtime.console import print_table, say
-from nanochat.runtime.errors import UserError, require
-from nanochat.runtime.files import file_sha256, fingerprint, partial_path, read_record, write_record
+from nanochat.runtime.errors import require
+from nanochat.runtime.files import fingerprint, read_record, require_writable, write_record
 from nanochat.runtime.world import World
 from nanochat.train.profile import seconds_per_step
 
@@ -83,21 +81,8 @@ def check(config: Config, a: Setup, b: Setup) -> None:
     require(same_tokens, "The arms would be scored on different tokens. Put --eval-tokens in --both.")
     if config.json:
         path = config.json.resolve()
-        require(path.is_file() or not path.exists(), f"--json takes a file's name, and {path} is none.")
         require(path != (config.home / "ledger.jsonl").resolve(), "--json would replace the ledger. Choose another.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial_path(path).touch()
-            partial_path(path).unlink()
-        except OSError as error:
-            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --json.") from None
-
-
-@cache
-def code_fingerprint() -> str:
-    """A baseline from before an edit of the model would pin that edit's effect on B's flags."""
-    package = Path(nanochat.__file__).parent
-    return fingerprint([file_sha256(file) for pattern in TRAINING_CODE for file in sorted(package.glob(pattern))])
+        require_writable(path, "--json")
 
 
 def conditions(arm: Setup, world: World) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from nanochat.commands.estimates import make_job, print_section, require_json_file
+from nanochat.commands.estimates import make_job, print_section
 from nanochat.commands.flags import WorkspaceFlags, require_positive
 from nanochat.commands.size_flags import SizeFlags
 from nanochat.costs.job import Job
@@ -19,7 +19,7 @@ from nanochat.doctor.speed import nvlink_pairs
 from nanochat.doctor.verdict import Verdict, judge
 from nanochat.runtime.console import printable, say, size
 from nanochat.runtime.errors import RunError, require
-from nanochat.runtime.files import write_record
+from nanochat.runtime.files import require_writable, write_record
 from nanochat.runtime.peaks import recognise_gpu
 
 SECONDS = 100.0  # which leaves torchrun time to start and end within two minutes
@@ -44,7 +44,7 @@ class Config(WorkspaceFlags):
 def main(config: Config) -> None:
     deadline = time.monotonic() + SECONDS
     require_positive(config, "shards", "price")
-    require_json_file(config.json)
+    require_writable(config.json, "--json")
     job, source = make_job(SizeFlags(recipe=config.recipe)), canonical_name(config.source)
     known = source == "builtin" or is_on_hub(source) or Path(source).exists()
     require(known, f"--source {config.source} does not exist. Give builtin, climbmix, hf:REPO, or a file or folder.")

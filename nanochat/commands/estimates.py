@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from nanochat.commands.size_flags import SizeFlags
 from nanochat.costs.job import Job, gpu_hours
@@ -32,12 +31,6 @@ def derive(flags: SizeFlags, vocab_size: int | None = None, context: int | None 
     vocab_size = vocab_size or (RECIPES[flags.recipe].vocab_size if flags.recipe else DEFAULT_VOCABULARY)
     model = flags.model_config(vocab_size, context or RECIPE_CONTEXT)
     return Job(model, flags.horizon(model, model.context), flags.fp8, flags.recipe)
-
-
-def require_json_file(path: Path | None) -> None:
-    """Asked before the work, and before anything is replaced."""
-    fine = path is None or path.is_file() or not path.exists()
-    require(fine, f"--json {path} is a folder or a device. Name a file, such as result.json.")
 
 
 def print_section(title: str, rows: Sequence[Sequence[str]]) -> None:

@@ -23,8 +23,8 @@ from nanochat.evals.results import TaskResult, is_capped, suite_score, suite_std
 from nanochat.evals.scoring import Scorer
 from nanochat.inference.engine import Engine
 from nanochat.runtime.console import is_main_process, print_table, say
-from nanochat.runtime.errors import RunError, UserError, require
-from nanochat.runtime.files import partial_path, write_record, write_text
+from nanochat.runtime.errors import RunError, require
+from nanochat.runtime.files import require_writable, write_record, write_text
 from nanochat.runtime.world import World
 
 HF = "hf:"
@@ -89,13 +89,7 @@ def check(config: Config) -> None:
     outputs = {flag: getattr(config, flag).resolve() for flag in ("json", "samples") if getattr(config, flag)}
     require(len(set(outputs.values())) == len(outputs), "--json and --samples must be different files.")
     for flag, path in outputs.items():
-        try:
-            require(path.is_file() or not path.exists(), f"--{flag} takes a file's name, and {path} is none.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial_path(path).touch()
-            partial_path(path).unlink()
-        except OSError as error:
-            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --{flag}.") from None
+        require_writable(path, f"--{flag}")
 
 
 def run_core(config: Config, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:

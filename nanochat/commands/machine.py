@@ -10,7 +10,7 @@ from nanochat.commands.flags import DeviceFlags, SamplingFlags
 from nanochat.inference.engine import Engine
 from nanochat.model.gpt import GPT, Linear
 from nanochat.model.kernels import Kernels
-from nanochat.model.probe import choose_kernels
+from nanochat.model.probe import choose_kernels, thin_product_works
 from nanochat.model.thin import thin_linear
 from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError
@@ -42,7 +42,7 @@ def load_for_inference(
     folder: ModelFolder, world: World, dtype: torch.dtype, compile: bool = False
 ) -> tuple[GPT, Kernels]:
     model = folder.load(world.device, dtype).requires_grad_(False)
-    if world.device.type == "cpu":
+    if world.device.type == "cpu" and thin_product_works(world, dtype):
         for layer in (module for module in model.modules() if isinstance(module, Linear)):
             layer.multiply = thin_linear
     return model, choose_kernels(world, dtype, folder.config.head_dim, compile=compile)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal
 
-from nanochat.commands.estimates import MOST_LAYERS, make_job, print_section, require_json_file
+from nanochat.commands.estimates import MOST_LAYERS, make_job, print_section
 from nanochat.commands.flags import DeviceFlags, flag, require_positive
-from nanochat.commands.size_flags import DERIVED_FLAGS, SizeFlags
+from nanochat.commands.size_flags import DERIVED_FLAGS, SHAPE_FLAGS, SizeFlags
 from nanochat.costs.job import CHARACTERS_A_TOKEN, KEPT_BY_CROPPING, USUAL_MFU, Job, gpu_hours
 from nanochat.costs.memory import fitting_memory
 from nanochat.costs.prices import load_prices
@@ -115,7 +115,7 @@ def job_of(config: Config) -> Job:
 
 def with_length(config: Config) -> Config:
     """With nothing said of the model, we plan the speedrun's. --tokens becomes a number of steps."""
-    if not config.given(*SIZE_FLAGS):
+    if not config.given("recipe", *SHAPE_FLAGS):
         config = replace(config, recipe="d22")
     if config.tokens is None:
         return config

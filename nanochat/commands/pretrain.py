@@ -1,5 +1,6 @@
 """`nanochat pretrain`: learn to predict the next token of the packed rows."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -163,12 +164,12 @@ def make_plan(config: Config, start: ModelFolder | None, tokenizer: Tokenizer, p
         return Plan.derive(config, config.model_config(tokenizer.vocab_size, context), context)
 
     # The scaling laws are for a new model and endless text. Here the text sets the length.
-    batch = config.total_batch_size or start.training.get("total_batch_size", 32 * context)
+    batch = config.total_batch_size or start.batch
     if config.total_batch_size is None:
         batch = max(1, min(batch // context, len(packed.train))) * context
     config = replace(config, total_batch_size=batch, aspect_ratio=start.config.width // start.config.depth)
     if not (config.num_iterations or config.target_flops or config.target_param_data_ratio):
-        config = replace(config, num_iterations=-(-len(packed.train) * context // batch))
+        config = replace(config, num_iterations=math.ceil(len(packed.train) * context / batch))
     return Plan.derive(config, start.config, context)
 
 

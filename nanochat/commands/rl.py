@@ -120,8 +120,7 @@ def assemble(
     attempter = Attempter(engine, config.max_tokens, config.temperature, config.top_k)
     questions, samples = config.questions_per_step, config.num_samples
     steps = config.num_iterations or max(1, len(problems) // questions)
-    batch = start.training.get("total_batch_size", 32 * start.config.context)
-    practice = Practice(problems, attempter, questions, samples, steps, PolicySchedule(steps), config.seed, batch)
+    practice = Practice(problems, attempter, questions, samples, steps, PolicySchedule(steps), config.seed, start.batch)
     say(f"{steps:,} steps of {questions} problems, each tried {samples} times. {config.task} has {len(problems):,}.")
     size, limits = config.device_batch_size or 16, config.limits(world)
     return Run(

@@ -3,6 +3,7 @@
 It is pretraining's loop on other rows: conversations, with the loss only on what the assistant says.
 """
 
+import math
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -30,7 +31,7 @@ from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.run import Evaluation, Run
 from nanochat.train.scaling import require_whole_rows
 from nanochat.train.schedule import FinetuneSchedule
-from nanochat.train.state import latest_save, load_state, read_save
+from nanochat.train.state import check_state, latest_save, load_state, read_save
 
 SCRATCH = ".rows"  # in the run's folder, until the run is finished
 SAMPLE_QUESTIONS = "Who are you?", "What is 482 times 17?", "Why is the sky blue?"
@@ -56,8 +57,7 @@ def main(config: Config) -> None:
     with training_machine(config) as (world, dtype):
         start, save = world.on_each(lambda: open_start(config))
         context = config.max_seq_len or start.config.context
-        inherited = start.training.get("total_batch_size", 32 * context)
-        batch = config.total_batch_size or max(1, inherited // context) * context
+        batch = config.total_batch_size or max(1, start.batch // context) * context
         world.on_each(lambda: require_whole_rows(batch, context))
         sources = world.on_each(config.sources)
         world.on_main(lambda: check_sources(sources, start.tokenizer, context))
@@ -79,7 +79,7 @@ def main(config: Config) -> None:
                 return
             rows = pack_conversations(sources, start.tokenizer, context, config.seed, config.folder / SCRATCH, world)
             world.on_main(lambda: require_room_to_save(config.folder, start.config, dtype))
-            steps = config.num_iterations or -(-len(rows) * context // batch)
+            steps = config.num_iterations or math.ceil(len(rows) * context / batch)
             course = Course(rows, steps, batch, FinetuneSchedule(steps), config.seed, config.num_iterations is None)
             model = world.on_each(lambda: start.load(world.device, torch.float32))
             run = assemble_run(config, world, dtype, model, start.tokenizer, parameter_groups(model, rates), course)
@@ -96,6 +96,8 @@ def open_start(config: Config) -> tuple[ModelFolder, Path | None]:
     if config.state:
         save = latest_save(config.state)
         require(save, f"--state {config.state} holds no saved step. Give a run's state folder: DIR/base/state.")
+        assert save is not None
+        check_state(save, {name: shape.numel() for name, shape in start.shapes().items()})
     return start, save
 
 

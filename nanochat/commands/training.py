@@ -17,7 +17,7 @@ from nanochat.commands.flags import DeviceFlags, StageFlags, require_positive
 from nanochat.commands.machine import open_machine
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
-from nanochat.model.probe import choose_kernels
+from nanochat.model.probe import choose_kernels, forgiving
 from nanochat.optim.rule import Group
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import say
@@ -36,7 +36,7 @@ from nanochat.train.run import Limits, Run
 from nanochat.train.state import VISIBLE_WITHIN, latest_save, sweep
 from nanochat.train.tuning import Tuner
 
-OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook")
+OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook", "experiments")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,15 +184,15 @@ def assemble_run(
     kernels = choose_kernels(
         world, dtype, model.config.head_dim, fp8=flags.fp8, compile=not flags.no_compile, rivals=timed
     )
-    rows = -(-course.rows_per_step // world.size)
+    rows = math.ceil(course.rows_per_step / world.size)
     sizing = Sizing(rows, course.rows.context, flags.device_batch_size, recipe.device_batch_size if recipe else None)
     if timed:
         tuner = Tuner(model, optimizer, world, sizing, flags.folder / "kernels.json")
         device_batch_size, kernels = tuner.tune(kernels, keep_fp8=recipe is not None)
     else:
         device_batch_size, kernels = fit_device_batch(model, optimizer, kernels, world, sizing)
-    optimizer.compile = kernels.compile
-    turns = -(-rows // device_batch_size)
+    optimizer.compile = forgiving(kernels.compile)
+    turns = math.ceil(rows / device_batch_size)
     say(
         f"{course.steps:,} steps of {course.batch:,} tokens. "
         f"For each, a rank takes {turns} x {device_batch_size} rows of {course.rows.context}."

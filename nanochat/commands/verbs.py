@@ -48,9 +48,10 @@ def command_of(verb: str) -> ModuleType:
 def parse_flags(verb: str, flags: list[str]) -> Any:
     import tyro
 
+    command = command_of(verb)
     return tyro.cli(
-        command_of(verb).Config,
-        args=flags,
+        command.Config,
+        args=getattr(command, "rewrite_flags", list)(flags),  # for a verb whose values are themselves flags
         prog=f"nanochat {verb}",
         description=VERBS[verb][0].upper() + VERBS[verb][1:] + ".",
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),

@@ -1,5 +1,6 @@
 """How long a run's steps take on this machine, found by taking a few of them on made-up rows."""
 
+import math
 import time
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -47,7 +48,7 @@ def whole_step(ends: list[float], turns: int) -> float:
 def time_steps(run: Run, seconds: float) -> Timing:
     """For about `seconds`, after a first step that compiles. The mean counts, as it does in a run's total."""
     world, size = run.world, run.device_batch_size
-    turns = -(-run.course.rows_per_step // (size * world.size))
+    turns = math.ceil(run.course.rows_per_step / (size * world.size))
     rows = min(run.course.rows_per_step, MOST_TURNS * size * world.size)
     course = replace(run.course, batch=rows * run.course.rows.context)
     steps = range(max(course.steps, 1 + FEWEST_STEPS))

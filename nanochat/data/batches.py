@@ -1,5 +1,6 @@
 """A step's rows, and how they are dealt out to ranks and micro-batches."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,6 +26,6 @@ class Batch:
 
     def micro_batches(self, rank: int, ranks: int, device_batch_size: int) -> Iterator["Batch"]:
         """This rank's rows. Every rank gets as many micro-batches as every other, even if they are empty."""
-        mine, most = self[rank::ranks], -(-len(self) // ranks)
+        mine, most = self[rank::ranks], math.ceil(len(self) / ranks)
         for start in range(0, most, device_batch_size):
             yield mine[start : start + device_batch_size].padded(device_batch_size)

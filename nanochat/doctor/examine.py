@@ -6,6 +6,7 @@ start one for each GPU. Under torchrun each rank starts one, and posts its news 
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def own_world(size: int) -> dict[int, dict[str, str]]:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
     shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")  # or each would start a thread a core
     return {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)}
 
 
@@ -106,6 +108,8 @@ def probe_ranks(device_type: str | None, model: ModelConfig, devices: int, deadl
     request = {"device_type": device_type, "model": asdict(model), "lifetime": lifetime}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        # The speedrun stops us with SIGTERM, and the children must not be left holding the GPUs.
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         children = []
         for rank, given in settings.items():
             children.append(Child(rank, folder, request, given))

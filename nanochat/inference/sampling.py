@@ -1,11 +1,22 @@
 """From logits to a token. Each row has its own settings and its own random number, so what a sequence
-samples does not depend on which others share its batch."""
+samples does not depend on which others share its batch. Read `plain_sample` first: it is the twin of `Sampler`."""
 
 from itertools import compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+def plain_sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, draw: float) -> int:
+    """One row's (V,) logits, and a draw that is uniform in [0, 1)."""
+    if temperature == 0:
+        return int(logits.argmax())
+    best, tokens = (logits / temperature).topk(top_k or len(logits))
+    enough = int((best.softmax(dim=0).cumsum(dim=0) < top_p).sum()) + 1  # the fewest that make up top_p
+    chances = torch.zeros_like(logits)
+    chances[tokens[:enough]] = best[:enough].softmax(dim=0)
+    return int((chances.cumsum(dim=0) <= draw).sum())
 
 
 class Sampler:

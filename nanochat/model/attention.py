@@ -31,7 +31,8 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Runs everywhere. SDPA knows no window, and a mask would still pay for what it hides. So we cut time
     into blocks of one window, and show each block only its own keys and those of the block before."""
-    T, (q, k, v) = q.size(1), (x.transpose(1, 2) for x in (q, k, v))  # (B, H, T, D)
+    T = q.size(1)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
     if window + 1 >= T:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
     positions, outputs = torch.arange(T, device=q.device), []

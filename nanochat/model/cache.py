@@ -32,7 +32,8 @@ class KVCache:
     ) -> "KVCache":
         shape = rows, config.heads, capacity, config.head_dim
         # Zeros, not `empty`: a mask hides any number, but not a NaN.
-        keys, values = ([torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.depth)] for _ in "kv")
+        keys = [torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.depth)]
+        values = [torch.zeros_like(layer) for layer in keys]
         tokens = torch.zeros(rows, capacity, device=device, dtype=torch.long)
         return cls(keys, values, tokens, tokens.new_zeros(rows), (0, 0))
 

@@ -9,7 +9,7 @@ VALUE_GATE_CHANNELS = 12  # and a value gate this many
 
 
 def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    return (number + multiple - 1) // multiple * multiple
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,8 @@ class ModelConfig:
         return round_up(self.vocab_size, 64)  # matrix units like round sizes
 
     def window(self, layer: int) -> int:
-        """How many earlier positions a token sees in this layer. The last layer is always long."""
+        """How many earlier positions a token sees in this layer. The last layer is always long. A short window is
+        a quarter of the row, rounded up to the 128 that attention kernels work in."""
         is_long = layer == self.depth - 1 or self.window_pattern[layer % len(self.window_pattern)] == "L"
         return self.context if is_long else round_up(self.context, 4 * 128) // 4
 

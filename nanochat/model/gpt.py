@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from nanochat.model.attention import Attention
 from nanochat.model.cache import KVCache
-from nanochat.model.config import SMEAR_CHANNELS, VALUE_GATE_CHANNELS, ModelConfig, round_up
-from nanochat.model.fp8 import TILE, Fp8Weight, fp8_linear, quantize_weight, suits_fp8
+from nanochat.model.config import SMEAR_CHANNELS, VALUE_GATE_CHANNELS, ModelConfig
+from nanochat.model.fp8 import Fp8Weight, fp8_linear, quantize_weight, suits_fp8
 from nanochat.model.kernels import PLAIN, Kernels
-from nanochat.model.loss import capped, chunked_loss, fused_loss, plain_loss
+from nanochat.model.loss import capped, chunk_size, chunked_loss, fused_loss, plain_loss
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, T, 1, D/2)
 
@@ -171,9 +171,8 @@ class GPT(nn.Module):
         if kernels.chunk_logits is None:
             return plain_loss(hidden, self.head.weight, targets, self.config.vocab_size, cast)
         loss = partial(kernels.compile(fused_loss), vocab_size=self.config.vocab_size, cast=cast)
-        chunks = math.ceil(len(hidden) * self.config.padded_vocab_size / kernels.chunk_logits)
-        chunks = 2 ** math.ceil(math.log2(chunks))  # these tend to come out equal, so one shape is compiled
-        return chunked_loss(hidden, self.head.weight, targets, loss, round_up(math.ceil(len(hidden) / chunks), TILE))
+        chunk = chunk_size(len(hidden), self.config.padded_vocab_size, kernels.chunk_logits)
+        return chunked_loss(hidden, self.head.weight, targets, loss, chunk)
 
     @torch.no_grad()
     def cast_weights(self, kernels: Kernels) -> None:

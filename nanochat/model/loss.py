@@ -7,6 +7,7 @@ thrown away. Read `plain_loss` first: it is the twin of `fused_loss`, which runs
 Shapes: M tokens, C channels, V vocabulary.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanochat.model.fp8 import Fp8Weight, linear
+from nanochat.model.config import round_up
+from nanochat.model.fp8 import TILE, Fp8Weight, linear
 
 IGNORE = -1  # a target that takes no part in the loss
 LOGIT_CAP = 15.0
@@ -63,6 +65,12 @@ class CappedCrossEntropy(torch.autograd.Function):
 
 def squash(raw: Tensor) -> Tensor:
     return (raw.float() * (2 / LOGIT_CAP)).sigmoid_()
+
+
+def chunk_size(tokens: int, vocab_size: int, most_logits: int) -> int:
+    """A power of two of chunks, since those tend to come out equal, and then only one shape is compiled."""
+    chunks = 2 ** max(0, math.ceil(math.log2(tokens * vocab_size / most_logits)))
+    return round_up(math.ceil(tokens / chunks), TILE)
 
 
 def chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int) -> Tensor:

@@ -20,8 +20,9 @@ from torch import Tensor
 from nanochat.model import attention, flash
 from nanochat.model.attention import Attention
 from nanochat.model.fp8 import fp8_linear, quantize_weight
-from nanochat.model.kernels import Kernels, make_compiler, uncompiled
+from nanochat.model.kernels import Compiler, Kernels, make_compiler, uncompiled
 from nanochat.model.loss import IGNORE, chunked_loss, fused_loss, plain_loss
+from nanochat.model.thin import thin_linear
 from nanochat.runtime.console import first_line, say
 from nanochat.runtime.world import World
 
@@ -125,6 +126,29 @@ def sound_attentions(world: World, dtype: torch.dtype, head_dim: int) -> Iterato
 
         if works(world, name, trial):
             yield name, load()
+
+
+def thin_product_works(world: World, dtype: torch.dtype) -> bool:
+    trial = partial(compare, thin_linear, F.linear, [(3, 32), (16, 32)], world.device, dtype)
+    return works(world, "the thin product", trial)
+
+
+def forgiving(compile: Compiler) -> Compiler:
+    """For the optimizer, which no rehearsal covers. A compiler fails before anything has run, so we can start over."""
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            nonlocal compile
+            try:
+                return compile(function)(*arguments)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                say(f"Not compiling the optimizer: {first_line(error)}")
+                compile = uncompiled
+                return function(*arguments)
+
+        return call
+
+    return compile if compile is uncompiled else wrap
 
 
 def choose_kernels(

@@ -34,7 +34,7 @@ def orthogonalize(x: Tensor) -> Tensor:
     """Push each matrix's singular values towards 1, in the precision of `x`."""
     _, m, n = x.shape
     row_norms = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float32).clamp(min=1e-6)
-    x = x * (norm(x) / math.sqrt(m) / row_norms).to(x.dtype)  # equal rows are a better start
+    x = x * (norm(x) / math.sqrt(m) / row_norms).to(x.dtype)  # a better start, though it bends the directions
     x = x / (1.01 * norm(x) + 1e-6).to(x.dtype)  # the rounds converge only from singular values below 1
     for a, b, c in POLAR_EXPRESS:
         gram = x.mT @ x if m > n else x @ x.mT  # whichever is smaller
@@ -60,7 +60,9 @@ class Muon:
 
     @staticmethod
     def update(weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype) -> None:
-        (mean, square), (momentum, rate, decay), (_, m, n) = moments, numbers.unbind(), weights.shape
+        mean, square = moments
+        momentum, rate, decay = numbers.unbind()
+        _, m, n = weights.shape
         mean.lerp_(gradient, 1 - momentum)
         x = orthogonalize(gradient.lerp(mean, momentum).to(dtype)).float()  # Nesterov: look one step ahead
         x = x * (math.sqrt(min(m, n)) / norm(x).clamp(min=1e-6))  # the norm of a truly orthogonal matrix

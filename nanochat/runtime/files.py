@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.runtime.console import size
-from nanochat.runtime.errors import UserError
+from nanochat.runtime.errors import UserError, require
 
 # Raise a number when its format changes, and teach the reader to open the older ones.
 FORMAT_VERSIONS = {
@@ -131,3 +131,17 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
             f"{purpose} needs {size(needed)} of disk, and {folder} has {size(free)} free. "
             "Free some space, or put --dir on a larger disk."
         )
+
+
+def require_writable(path: Path | None, flag: str) -> None:
+    """Of a file that a result will go to. Asked before the work, not after it."""
+    if path is None:
+        return
+    path = path.resolve()
+    try:
+        require(path.is_file() or not path.exists(), f"{flag} takes a file's name, and {path} is none.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial_path(path).touch()
+        partial_path(path).unlink(missing_ok=True)  # another rank may be asking too
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another {flag}.") from None

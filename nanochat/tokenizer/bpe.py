@@ -38,16 +38,6 @@ FILE_NAME = "vocabulary.json"
 LONGEST_BLANK = 100_000
 
 
-def safe_pieces(text: str) -> Iterator[str]:
-    """The text, cut inside any huge run of white space: that would overflow the regex engine's stack."""
-    start = 0
-    for blank in re.finditer(r"\s{1000,}", text) if len(text) > LONGEST_BLANK else ():
-        for cut in range(blank.start() + LONGEST_BLANK, blank.end(), LONGEST_BLANK):
-            yield text[start:cut]
-            start = cut
-    yield text[start:]
-
-
 class Tokenizer:
     def __init__(self, tokens: Sequence[bytes], pattern: str = SPLIT_PATTERN) -> None:
         self.tokens = list(tokens)  # the ordinary ones; the special tokens take the ids after them
@@ -122,3 +112,13 @@ class TextStream:
 
     def push(self, token: int) -> str:
         return self._decoder.decode(self._tokenizer.token_bytes(token))
+
+
+def safe_pieces(text: str) -> Iterator[str]:
+    """The text, cut inside any huge run of white space: that would overflow the regex engine's stack."""
+    start = 0
+    for blank in re.finditer(r"\s{1000,}", text) if len(text) > LONGEST_BLANK else ():
+        for cut in range(blank.start() + LONGEST_BLANK, blank.end(), LONGEST_BLANK):
+            yield text[start:cut]
+            start = cut
+    yield text[start:]

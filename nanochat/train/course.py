@@ -1,5 +1,6 @@
 """Which rows each step of pretraining or SFT takes. They follow from the step alone."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -40,6 +41,6 @@ class Course:
             yield update
 
     def _announce_epoch(self, step: int) -> None:
-        before, now = (max(1, -(-self.rows_before(at) // len(self.rows))) for at in (step - 1, step))
+        before, now = (max(1, math.ceil(self.rows_before(at) / len(self.rows))) for at in (step - 1, step))
         if now > before and (before < 10 or now.bit_length() > before.bit_length()):  # ever more rarely
             say(f"Epoch {now} starts at step {step}: the model has seen all the rows before.")

@@ -6,6 +6,7 @@ compiling, and finds a compiler that fails on the real model while that costs no
 """
 
 import gc
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,7 +34,8 @@ class Sizing:
 
 def evened(rows: int, most: int) -> int:
     """The smallest size that gets through `rows` in as few turns as `most` would: less padding."""
-    return -(-rows // -(-rows // most))
+    turns = math.ceil(rows / most)
+    return math.ceil(rows / turns)
 
 
 def estimated_rows(model: GPT, optimizer: ShardedOptimizer, row_length: int, world: World) -> int:

@@ -27,7 +27,7 @@ from nanochat.train.loop import Update
 from nanochat.train.state import Saver, latest_save, load_state, read_save
 
 
-class Lessons(Protocol):
+class Syllabus(Protocol):
     """What a run learns from, and for how long: a `Course` of rows, or `policy.Practice` on problems."""
 
     @property
@@ -40,7 +40,7 @@ class Lessons(Protocol):
         """From `run.step` on. They must depend on nothing but the step and the weights, or resuming is not exact."""
 
 
-SomeLessons = TypeVar("SomeLessons", bound=Lessons)
+SomeSyllabus = TypeVar("SomeSyllabus", bound=Syllabus)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def collector_paused() -> Iterator[None]:
 
 
 @dataclass
-class Run(Generic[SomeLessons]):
+class Run(Generic[SomeSyllabus]):
     folder: Path
     world: World
     model: GPT
@@ -98,7 +98,7 @@ class Run(Generic[SomeLessons]):
     optimizer: ShardedOptimizer
     kernels: Kernels
     device_batch_size: int
-    course: SomeLessons
+    course: SomeSyllabus
     limits: Limits
     wandb_name: str | None
     step: int = 0  # updates finished

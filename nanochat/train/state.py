@@ -9,10 +9,12 @@ ranks can load them. Training pauses only to copy the pieces to host memory; a t
 gets its name when every rank's file is on disk, and only then is the older one deleted.
 """
 
+import math
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +52,12 @@ def read_save(save: Path) -> dict[str, Any]:
     return read_record(save / "state.json", "state", "Restore it from a copy, or start afresh with --overwrite.")
 
 
-def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = False) -> None:
-    """Copy into this rank's pieces, from whichever files overlap them. Nothing is held twice."""
-    record = read_save(save)
+@contextmanager
+def open_pieces(save: Path) -> Iterator[dict[tuple[str, str, int], list[tuple[int, Any]]]]:
+    """By parameter, slot and count of units: each stored piece's first unit, and its data, not yet read."""
     stored: dict[tuple[str, str, int], list[tuple[int, Any]]] = {}
     with ExitStack() as files:
-        for path in (rank_file(save, rank) for rank in range(record["ranks"])):
+        for path in (rank_file(save, rank) for rank in range(read_save(save)["ranks"])):
             try:
                 file = files.enter_context(safe_open(path, framework="pt"))
             except (SafetensorError, FileNotFoundError) as error:
@@ -63,7 +65,20 @@ def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = Fal
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 parameter, slot, first, units = key.split("/")
                 stored.setdefault((parameter, slot, int(units)), []).append((int(first), file.get_slice(key)))
+        yield stored
 
+
+def check_state(save: Path, sizes: dict[str, int]) -> None:
+    """That it opens, and is of a model whose parameters have these sizes."""
+    with open_pieces(save) as stored:
+        weights = {name: pieces for (name, slot, _), pieces in stored.items() if slot == "weights"}
+        found = {name: sum(math.prod(data.get_shape()) for _, data in pieces) for name, pieces in weights.items()}
+    require(found == sizes, f"{save} is the state of a model of another shape. Give that of --model's own run.")
+
+
+def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = False) -> None:
+    """Copy into this rank's pieces, from whichever files overlap them. Nothing is held twice."""
+    with open_pieces(save) as stored:
         for piece in optimizer.pieces():
             if moments_only and piece.slot == "weights":
                 continue
@@ -75,7 +90,7 @@ def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = Fal
                     piece.tensor[start - piece.first : stop - piece.first] = source[start - first : stop - first]
                     filled += stop - start
             require(filled == len(piece.tensor), f"{save} is the state of a model of another shape.")
-    optimizer.updates = record["updates"]
+    optimizer.updates = read_save(save)["updates"]
 
 
 class Saver:

@@ -242,7 +242,11 @@ def test_sft_takes_over_the_moments_and_only_those(workspace):
     assert torch.equal(cold[key], base[key])
     in_process(*fresh(workspace, "wider", 1, "--aspect-ratio", 32))
     with pytest.raises(UserError, match="another shape"):
-        sft(workspace, *still, "--state", workspace / "wider/state")
+        sft(workspace, *still, "--state", workspace / "wider/state", "--name", "warm", "--overwrite")
+    os.truncate(workspace / "base/model/model.safetensors", 100_000)
+    with pytest.raises(UserError, match="missing or damaged"):
+        sft(workspace, *still, "--name", "warm", "--overwrite")
+    assert (workspace / "warm/model/model.safetensors").exists()  # bad input costs nothing, even with --overwrite
 
 
 def test_conversations_longer_than_the_context(workspace, tmp_path, capsys):

@@ -160,7 +160,7 @@ def test_a_budget_buys_the_deepest_model_that_it_can(plan, budget, flags):
         ("--depth 1000000000", "at most"),
         ("--gpu voodoo", "none of H100 NVL"),
         ("--no-compile", "Add --measure"),
-        ("--json .", "is a folder"),
+        ("--json .", "takes a file's name"),
     ],
 )
 def test_bad_input_is_named(tmp_path, monkeypatch, flags, message):
@@ -217,3 +217,7 @@ def test_a_measurement_predicts_the_run_on_a_clock_that_counts_real_work(plan, m
 def test_a_run_shorter_than_the_measurement_and_a_cpu_without_a_price(plan):
     result = plan(f"{TOY} --total-batch-size 32 --num-iterations 1 --measure --no-compile --device-type cpu")
     assert result["hours"] > 0 and result["cost"] is None and "mean of 3" in result["inputs"]["step_seconds"]["reason"]
+
+
+def test_a_flag_that_says_nothing_of_the_shape_keeps_the_speedruns_model(plan):
+    assert plan("--num-iterations 100")["parameters"] == plan("--recipe d22")["parameters"]

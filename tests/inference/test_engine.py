@@ -1,4 +1,5 @@
 import io
+import itertools
 import re
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from nanochat.inference.dialogue import Dialogue, readable
 from nanochat.inference.engine import Engine, Scheduler, plain_greedy
 from nanochat.inference.reply import Request
-from nanochat.inference.sampling import Sampler
+from nanochat.inference.sampling import Sampler, plain_sample
 from nanochat.model.kernels import make_compiler
 from nanochat.runtime.console import print_stream
 from nanochat.tokenizer.bpe import Tokenizer
@@ -130,6 +131,14 @@ def test_sampling_follows_temperature_top_k_and_top_p(temperature, top_k, top_p,
     sample = Sampler([temperature] * 1000, [top_k] * 1000, [top_p] * 1000, 4, CPU)
     counts = Counter(sample(logits, torch.tensor(draws)).tolist())
     assert [counts[token] for token in range(4)] == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
+
+
+def test_rows_with_different_settings_each_get_their_twins_token():
+    rows = list(itertools.product([0, 0.5, 1.5], [None, 1, 7], [0.3, 0.9, 1.0])) * 8
+    random = torch.Generator().manual_seed(0)
+    logits, draws = torch.randn(len(rows), 30, generator=random), torch.rand(len(rows), generator=random)
+    wanted = [plain_sample(logits[i], *row, float(draws[i])) for i, row in enumerate(rows)]
+    assert Sampler(*map(list, zip(*rows, strict=True)), 30, CPU)(logits, draws).tolist() == wanted
 
 
 @pytest.mark.parametrize(("call", "shown"), [("482*17", "<<482*17=8194>> ok"), ("1/0", "<<1/0>> ok")])

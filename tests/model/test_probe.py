@@ -8,6 +8,7 @@ import torch
 
 from nanochat.model import probe
 from nanochat.model.attention import plain_attention, sdpa_attention
+from nanochat.model.kernels import make_compiler
 from tests.models import alone
 
 
@@ -81,3 +82,10 @@ def test_the_order_of_choice_on_each_kind_of_gpu(capability, hip, dtype, first, 
     assert list(probe.attention_candidates(torch.device("cuda"), dtype)) == order[order.index(first) :] + ["cuDNN"] * (
         hip is None and dtype == torch.bfloat16
     )
+
+
+def test_a_compiler_that_fails_on_an_update_gives_way_and_the_update_happens_once(capsys):
+    compile, weights = probe.forgiving(make_compiler(lambda graph, inputs: 1 / 0)), torch.zeros(2)
+    for _ in range(2):
+        compile(lambda x: x.add_(1))(weights)
+    assert weights.tolist() == [2, 2] and capsys.readouterr().err.count("Not compiling the optimizer") == 1
