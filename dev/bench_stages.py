@@ -39,6 +39,11 @@ D4 = "--depth 4 --head-dim 64 --max-seq-len 512 --device-batch-size 8 --total-ba
 QUIET = "--core-metric-every -1 --sample-every -1"
 STEPS, WARM_STEPS = 10, 3
 PROMPT_TOKENS, NEW_TOKENS = 32, 128
+# A process inherits its parent's peak memory, and ours is large. So a small one starts it, and prints its peak.
+WEIGH = """import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)"""
 
 
 def watch(arguments: list[str], env: dict[str, str], cwd: Path | None = None) -> tuple[list[tuple[float, str]], int]:
@@ -46,13 +51,13 @@ def watch(arguments: list[str], env: dict[str, str], cwd: Path | None = None) ->
     with tempfile.TemporaryDirectory() as cache:
         env = env | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "PYTHONUNBUFFERED": "1"}
         began = time.perf_counter()
-        process = subprocess.Popen(arguments, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        weighed = [sys.executable, "-c", WEIGH, *arguments]
+        process = subprocess.Popen(weighed, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         assert process.stdout is not None
         lines = [(time.perf_counter() - began, line.decode()) for line in process.stdout]
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if process.wait():
         raise RuntimeError(f"{arguments} failed:\n{''.join(line for _, line in lines[-30:])}")
-    return lines, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return lines, int(lines[-1][1]) * (1 if sys.platform == "darwin" else 1024)
 
 
 @dataclass

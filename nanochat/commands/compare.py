@@ -3,11 +3,13 @@
 import platform
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+import nanochat
 from nanochat.commands import trials
 from nanochat.commands.flags import require_positive
 from nanochat.commands.pretrain import Setup, scratch_run
@@ -17,7 +19,7 @@ from nanochat.experiments.ledger import append_to_ledger, read_ledger
 from nanochat.experiments.paired import CONFIDENCE, judge
 from nanochat.runtime.console import print_table, say
 from nanochat.runtime.errors import require
-from nanochat.runtime.files import fingerprint, read_record, require_writable, write_record
+from nanochat.runtime.files import file_sha256, fingerprint, read_record, require_writable, write_record
 from nanochat.runtime.world import World
 from nanochat.train.profile import seconds_per_step
 
@@ -83,6 +85,13 @@ def check(config: Config, a: Setup, b: Setup) -> None:
         path = config.json.resolve()
         require(path != (config.home / "ledger.jsonl").resolve(), "--json would replace the ledger. Choose another.")
         require_writable(path, "--json")
+
+
+@cache
+def code_fingerprint() -> str:
+    """A baseline from before an edit of the model would pin that edit's effect on B's flags."""
+    package = Path(nanochat.__file__).parent
+    return fingerprint([file_sha256(file) for pattern in TRAINING_CODE for file in sorted(package.glob(pattern))])
 
 
 def conditions(arm: Setup, world: World) -> dict[str, Any]:

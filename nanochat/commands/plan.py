@@ -21,7 +21,7 @@ from nanochat.costs.sheet import Input, Sheet
 from nanochat.costs.words import dollars, read_count, read_gpu, span
 from nanochat.runtime.console import is_main_process, size
 from nanochat.runtime.errors import require
-from nanochat.runtime.files import write_record
+from nanochat.runtime.files import require_writable, write_record
 from nanochat.runtime.peaks import GpuModel
 from nanochat.train.recipes import RECIPE_GPU, RECIPE_GPUS, RECIPES
 
@@ -85,7 +85,7 @@ class Config(DeviceFlags, SizeFlags):
                 require(False, f"{flag(name)} and {flag(other)} do not go together. Leave one out.")
         for name in self.given("device_type", "dtype", "no_compile", "reduce_in_bf16"):
             require(self.measure, f"{flag(name)} matters only to a measurement. Add --measure, or leave it out.")
-        require_json_file(self.json)
+        require_writable(self.json, "--json")
 
 
 def main(config: Config) -> None:
