@@ -30,3 +30,9 @@ def test_each_reply_is_learned_as_often_as_asked_on_any_number_of_ranks(tmp_path
     assert sorted(counts[f"c{n}"] for n in range(10)) == [1] * 5 + [2] * 5 and len(replies) == 41
     assert (batch.inputs[:, 0] == BYTES.bos).all()
     assert (packed(tmp_path, sources, 3).targets == batch.targets).all()
+
+
+def test_the_sources_are_mixed_from_the_first_row_to_the_last(tmp_path):
+    batch = packed(tmp_path, [source("a", 3000, 1), source("b", 3000, 1)], 1)  # more than the packer's pool holds
+    letters = batch.targets[batch.mask & np.isin(batch.targets, list(b"ab"))]
+    assert all(0.4 < np.mean(third == ord("a")) < 0.6 for third in np.array_split(letters, 3))

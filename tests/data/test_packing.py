@@ -17,8 +17,8 @@ def numbered(lengths):
     return np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths, dtype=int)[:-1])
 
 
-def by_the_recipe(documents, length, pool_size):
-    """Cropped packing, written as it is described."""
+def by_the_recipe(documents, length, crop, pool_size):
+    """Packing, written as it is described."""
     waiting, pool, row = [[BOS, *document] for document in documents if len(document)], [], []
     while waiting or pool:
         while waiting and len(pool) < pool_size:
@@ -29,13 +29,18 @@ def by_the_recipe(documents, length, pool_size):
         row += chosen
         if len(row) >= length:
             yield row[:length]
+            if row[length:] and not crop:
+                pool.append([BOS, *row[length:]])
             row = []
+    if row and not crop:
+        yield row
 
 
+@pytest.mark.parametrize("crop", [True, False])
 @given(LENGTHS, st.integers(2, 30), st.integers(1, 8))
-def test_cropped_packing_is_the_recipes(lengths, length, pool_size):
-    rows = pack_documents(numbered(lengths), BOS, length, True, pool_size)
-    assert [list(row) for row in rows] == list(by_the_recipe(numbered(lengths), length, pool_size))
+def test_packing_is_best_fit(crop, lengths, length, pool_size):
+    rows = pack_documents(numbered(lengths), BOS, length, crop, pool_size)
+    assert [list(row) for row in rows] == list(by_the_recipe(numbered(lengths), length, crop, pool_size))
 
 
 @given(LENGTHS, st.integers(2, 30), st.integers(1, 8))

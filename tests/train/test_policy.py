@@ -2,19 +2,22 @@ import itertools
 import sys
 from dataclasses import replace
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nanochat.inference.attempts import Attempt, Attempter, pass_at
+from nanochat.optim.plain import PlainOptimizer
 from nanochat.runtime.errors import Stopped, UserError
 from nanochat.tasks import stories
 from nanochat.tasks.task import Problem
+from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.policy import Practice, policy_loss, with_advantages
 from nanochat.train.schedule import PolicySchedule
 from tests.helpers import command, in_process, metrics
 from tests.inference.test_engine import BYTES, scripted
-from tests.models import FAST, random_model
+from tests.models import FAST, alone, random_model
 from tests.toy import distance, started, weights_bytes
 
 # A base model never gets a sum right, so these tests reward what it sometimes does: writing " the".
@@ -25,6 +28,11 @@ stories.problems = lambda split, task_data: [
     Problem(f"{split} {n}", lambda reply: float(" the" in said(reply)), " the") for n in range(10)
 ]
 """
+TRIES = [
+    Attempt([5, 6, 7, 8, 9, 3], [False, False, True, False, True, True], [], 1.0),
+    Attempt([5, 6, 2], [False, False, True], [], 0.0),
+    Attempt([5, 6, 4, 4], [False, False, True, True], [], 0.0),
+]
 
 
 @pytest.fixture
@@ -41,17 +49,21 @@ def rl(workspace, name, steps, *flags):
 
 def test_the_loss_is_advantage_times_surprise_over_sampled_tokens_only():
     model = random_model()
-    tries = [
-        Attempt([5, 6, 7, 8, 9, 3], [False, False, True, False, True, True], [], 1.0),
-        Attempt([5, 6, 2], [False, False, True], [], 0.0),
-        Attempt([5, 6, 4, 4], [False, False, True, True], [], 0.0),
-    ]
     wanted = 0.0
-    for attempt, advantage in zip(tries, (2 / 3, -1 / 3, -1 / 3), strict=True):
+    for attempt, advantage in zip(TRIES, (2 / 3, -1 / 3, -1 / 3), strict=True):
         odds = model(torch.tensor([attempt.tokens]))[0].log_softmax(-1).detach()
         wanted -= advantage * sum(odds[t - 1, token] for t, token in enumerate(attempt.tokens) if attempt.sampled[t])
-    assert policy_loss(model, FAST, with_advantages(tries)).item() == pytest.approx(float(wanted), abs=1e-4)
-    assert with_advantages(tries[1:]) == []
+    assert policy_loss(model, FAST, with_advantages(TRIES)).item() == pytest.approx(float(wanted), abs=1e-4)
+    assert with_advantages(TRIES[1:]) == []
+
+
+def test_a_step_divides_by_all_sampled_tokens_even_of_tries_that_teach_nothing():
+    model, attempter = random_model(), SimpleNamespace(attempt=lambda questions, samples: [TRIES, TRIES[1:]])
+    wanted = policy_loss(model, FAST, with_advantages(TRIES)).item() / (6 + 3)
+    optimizer = PlainOptimizer(parameter_groups(model, Rates()))
+    run = SimpleNamespace(model=model, optimizer=optimizer, kernels=FAST, world=alone(), device_batch_size=2, step=0)
+    *_, update = Practice([0, 1], attempter, 2, 3, 1, PolicySchedule(1), 0, 0).updates(run)
+    assert update.loss.item() == pytest.approx(wanted, rel=1e-4)
 
 
 def test_the_calculators_tokens_are_not_the_models_choice():

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 
@@ -77,7 +78,8 @@ def figure(panels: int = 1) -> Iterator[Any]:
         axes.spines[["top", "right"]].set_visible(False)
         if axes.get_legend_handles_labels()[1]:
             axes.legend(edgecolor="none", fontsize=9)
-        if axes.get_xscale() == "log" and axes.lines and len(points := axes.lines[0].get_xdata()) < 10:
+        points = np.asarray(axes.lines[0].get_xdata() if axes.lines else [])
+        if axes.get_xscale() == "log" and 0 < len(points) < 10:
             axes.set_xticks(points, [f"{point:,}" for point in points])
             axes.set_xticks([], minor=True)
     path = WORKSPACE / "course" / f"{Path(sys.argv[0]).stem}.png"
