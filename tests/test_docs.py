@@ -19,7 +19,8 @@ from tests.toy import started
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "dev/LEADERBOARD.md"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-OTHERS_NAMES = set()  # of other programs, or standing for the user's own
+OTHERS_NAMES = {"position_ids", "inputs_embeds", "GLOO_SOCKET_IFNAME"}  # transformers' and torch's
+OTHERS_NAMES |= {"tok_train", "base_eval", "chat_sft", "chat_rl", "chat_eval", "chat_cli"}  # karpathy/nanochat's
 
 
 def name_of(page):
