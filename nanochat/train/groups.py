@@ -33,6 +33,9 @@ def parameter_groups(model: GPT, rates: Rates, batch_scale: float = 1.0, decay_s
         names = [name for name in remaining if name.endswith(endings)]
         return Group({name: remaining.pop(name) for name in names}, rule, is_table)
 
+    # With one or two layers the halfway stream is the final one, and the last norm undoes the backout. Its gradient
+    # is then rounding noise, which AdamW would follow until the weight passed 1 and turned the output over.
+    idle = [take(("backout_weight",), AdamW(0.0, (0.8, 0.95), 0.0))] if model.config.depth <= 2 else []
     groups = [
         take(("head.weight",), AdamW(head_rate, (0.8, 0.96), 0.01)),
         take(("embedding",), AdamW(table_rate, (0.8, 0.995), 0.001), is_table=True),
@@ -43,4 +46,4 @@ def parameter_groups(model: GPT, rates: Rates, batch_scale: float = 1.0, decay_s
         take((".weight",), Muon(rates.matrix_lr * batch_scale, rates.weight_decay * decay_scale)),
     ]
     assert not remaining, f"no group takes {list(remaining)}"
-    return groups
+    return groups + idle

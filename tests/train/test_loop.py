@@ -91,3 +91,15 @@ def test_a_compiler_that_fails_on_the_real_model_is_dropped(capsys):
 
     _, kernels = fit.fit_device_batch(*set_up(), replace(FAST, compile=broken), alone(), Sizing(4, 16))
     assert kernels.compile is uncompiled and "cannot lower this" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_the_backout_moves_only_where_it_has_an_effect(depth):
+    """Elsewhere it would wander on rounding noise, and the loss would leap whenever it passed 1."""
+    start, tokens = random_model(depth, aspect_ratio=32), torch.from_numpy(ROWS)
+    _, model = trained(batch_of(ROWS), 6, depth=depth, aspect_ratio=32)
+    moved = bool(model.backout_weight != start.backout_weight)
+    with torch.no_grad():
+        before = start(tokens)
+        start.backout_weight.fill_(-1.0)
+        assert moved == (not torch.allclose(start(tokens), before, atol=1e-3)) == (depth == 3)
