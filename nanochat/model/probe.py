@@ -129,7 +129,7 @@ def sound_attentions(world: World, dtype: torch.dtype, head_dim: int) -> Iterato
 
 
 def thin_product_works(world: World, dtype: torch.dtype) -> bool:
-    trial = partial(compare, thin_linear, F.linear, [(3, 32), (16, 32)], world.device, dtype)
+    trial = partial(compare, thin_linear, F.linear, [(12, 32), (16, 32)], world.device, dtype)
     return works(world, "the thin product", trial)
 
 
