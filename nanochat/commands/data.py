@@ -157,7 +157,7 @@ def _print_summary(stage: Stage) -> None:
         shards = [stage.folder / name for name in names if name.startswith(split)]
         documents, stored = sum(map(count_rows, shards)), sum(shard.stat().st_size for shard in shards)
         kept = f"{_counted(documents, 'document')} in {_counted(len(shards), 'shard')}"
-        print(f"{stage.folder / split}: kept {kept}, {size(stored)}")
+        print(f"{stage.folder / split}: kept {kept}, {size(stored)} compressed")
 
 
 def _counted(count: int, noun: str) -> str:
