@@ -8,6 +8,7 @@ forward and a backward pass by inductor's own partitioner, which decides what is
 No kernel is generated, so temporaries that inductor would fuse away still count: the figure errs high.
 """
 
+import importlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,7 +110,8 @@ def trace_step(recipe: str, compiled: bool, reduce_in_bf16: bool = False) -> Tra
         trace.resident_bytes = recorder.hold([(b.weights, b.gradients, b.master, b.moments) for b in optimizer.buckets])
         trace.state_bytes = sum(piece.tensor.nbytes for piece in optimizer.pieces())
         size = RECIPES[recipe].device_batch_size
-        with recorder:
+        partitioner: Any = importlib.import_module("torch._functorch.config")
+        with recorder, partitioner.patch(aggressive_recomputation=False):  # `probe.py` turns it on for a CPU
             list(train(model, optimizer, lambda step: batch, plan.schedule, range(1), world, kernels, size))
     return trace
 

@@ -1,7 +1,7 @@
 """What a compiled training step holds on one GPU, and so how many rows fit at once.
 
 Most of it is activations: what the forward pass keeps for the backward one. The bytes for each token were counted
-on one block, as torch.compile splits it. `dev/h100_trace.py` counts a whole step, and the tests compare with that.
+on one block, as torch.compile splits it, and adjusted to the whole step that `dev/h100_trace.py` counts.
 """
 
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from nanochat.costs.job import Job
 
 # Bytes that a layer keeps for each token: so many for each channel of the width, and of the MLP.
-KEPT_IN_BF16, KEPT_IN_FP8 = (21, 4), (19.5, 2)
+KEPT_IN_BF16, KEPT_IN_FP8 = (23, 4), (21.5, 2)
 OUTSIDE_LAYERS = 12  # the same for the embedding, the smear and the head's input
 LOGIT_BYTES = 16  # a logit, its gradient and the temporaries between them
 # As in `model/probe.py` and `train/fit.py`, which need torch. A test keeps them equal.

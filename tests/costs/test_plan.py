@@ -114,7 +114,7 @@ def test_a_length_in_tokens(plan):
 def test_memory_agrees_with_the_trace_of_a_real_step(plan):
     """The figures are `dev/h100_trace.py`'s, from docs/benchmarks.md."""
     job, result = make_job(SizeFlags(recipe="d22")), plan("--recipe d22")
-    assert result["device_batch_size"] == 32 and result["memory"] == pytest.approx(73.0e9, rel=0.05)
+    assert result["device_batch_size"] == 32 and result["memory"] == pytest.approx(77.0e9, rel=0.02)
     ours = memory.step_memory(job, 8, 32, True).resident, job.gradient_bytes(8), job.weight_bytes(8), job.save_bytes
     assert ours == pytest.approx((8.1e9, 4.16e9, 2.91e9, 10.0e9), rel=0.01)
 

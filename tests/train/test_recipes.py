@@ -53,7 +53,8 @@ def test_a_schedule_without_warmup_or_warmdown():
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_d22_step_traces_as_on_eight_h100s(compiled):
+def test_a_d22_step_traces_as_on_eight_h100s(compiled, monkeypatch):
+    monkeypatch.setattr("torch._functorch.config.aggressive_recomputation", True)  # as a run on the CPU leaves it
     trace = trace_step("d22", compiled)
     micro_batches, layers, loss_chunks = 2, 22, 8
     assert trace.calls["_flash_attention_forward"] == trace.calls["_flash_attention_backward"] == micro_batches * layers
@@ -61,7 +62,7 @@ def test_a_d22_step_traces_as_on_eight_h100s(compiled):
     assert trace.calls["amax"] == (6 * layers + 1) + micro_batches * 2 * (6 * layers + loss_chunks) or compiled
     assert not trace.calls["_local_scalar_dense"] and not trace.calls["nonzero"]  # nothing waits for the GPU
     assert len(trace.traffic) == 2
-    assert not compiled or trace.peak_bytes < 76e9
+    assert not compiled or 75e9 < trace.peak_bytes < 79e9  # the docs say 77.0
 
 
 @pytest.mark.slow
