@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._functorch import config as partitioner
 
 from dev.h100_trace import recipe_plan, trace_step
 from nanochat.commands.pretrain_flags import Plan
@@ -53,9 +54,9 @@ def test_a_schedule_without_warmup_or_warmdown():
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_d22_step_traces_as_on_eight_h100s(compiled, monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.aggressive_recomputation", True)  # as a run on the CPU leaves it
-    trace = trace_step("d22", compiled)
+def test_a_d22_step_traces_as_on_eight_h100s(compiled):
+    with partitioner.patch(aggressive_recomputation=True):  # as a run on the CPU leaves it
+        trace = trace_step("d22", compiled)
     micro_batches, layers, loss_chunks = 2, 22, 8
     assert trace.calls["_flash_attention_forward"] == trace.calls["_flash_attention_backward"] == micro_batches * layers
     assert trace.calls["_scaled_mm"] == micro_batches * 3 * (6 * layers + loss_chunks)
