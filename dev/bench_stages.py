@@ -22,8 +22,8 @@ from nanochat.commands.machine import load_for_inference
 from nanochat.commands.upstream import BLOCK_NAMES, NAMES
 from nanochat.commands.verbs import run_verb
 from nanochat.data.corpus import Corpus, read_documents
+from nanochat.data.pack_corpus import pack_corpus
 from nanochat.data.packed import PackedCorpus
-from nanochat.data.packer import pack_corpus
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.choice import choose_scorer
 from nanochat.evals.core import evaluate_core

@@ -22,19 +22,19 @@ import torch
 
 from dev.peer import ask_peer
 from nanochat.data.batches import Batch
+from nanochat.kernels.choose import TOLERANCE, attention_candidates, choose_kernels, require_agreement
+from nanochat.kernels.cuda_graph import try_fixed_step
 from nanochat.model.cache import KVCache
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import uncompiled
-from nanochat.model.probe import TOLERANCE, attention_candidates, choose_kernels, require_agreement
-from nanochat.model.replay import try_fixed_step
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.files import write_text
 from nanochat.runtime.hardware import choose_device, choose_dtype, peak_flops, peak_memory
 from nanochat.runtime.world import Wait, World
-from nanochat.train.fit import Sizing
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.loop import train
+from nanochat.train.microbatch_size import Sizing
 from nanochat.train.recipes import RECIPE_CONTEXT, RECIPES
 from nanochat.train.scaling import derive_horizon
 from nanochat.train.schedule import PretrainSchedule

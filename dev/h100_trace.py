@@ -28,10 +28,10 @@ from torch.utils._pytree import tree_leaves
 from nanochat.commands.pretrain_flags import Plan
 from nanochat.commands.verbs import parse_flags
 from nanochat.data.batches import Batch
-from nanochat.model.flash import torch_flash_attention
+from nanochat.kernels.choose import CHUNK_LOGITS
+from nanochat.kernels.flash import torch_flash_attention
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels, make_compiler, uncompiled
-from nanochat.model.probe import CHUNK_LOGITS
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.world import World
 from nanochat.train.groups import parameter_groups
@@ -111,7 +111,7 @@ def trace_step(recipe: str, compiled: bool, reduce_in_bf16: bool = False) -> Tra
         trace.state_bytes = sum(piece.tensor.nbytes for piece in optimizer.pieces())
         size = RECIPES[recipe].device_batch_size
         partitioner: Any = importlib.import_module("torch._functorch.config")
-        with recorder, partitioner.patch(aggressive_recomputation=False):  # `probe.py` turns it on for a CPU
+        with recorder, partitioner.patch(aggressive_recomputation=False):  # `choose.py` turns it on for a CPU
             list(train(model, optimizer, lambda step: batch, plan.schedule, range(1), world, kernels, size))
     return trace
 

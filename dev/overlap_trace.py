@@ -11,8 +11,8 @@ from itertools import groupby
 from torch.profiler import profile, record_function
 
 from dev.gpu_check import learnable_rows, new_model
+from nanochat.kernels.choose import choose_kernels
 from nanochat.model.config import ModelConfig
-from nanochat.model.probe import choose_kernels
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.hardware import choose_device, choose_dtype
 from nanochat.runtime.world import join_world

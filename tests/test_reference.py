@@ -13,9 +13,9 @@ from nanochat.commands.upstream import BLOCK_NAMES, NAMES, convert_weights
 from nanochat.commands.verbs import parse_flags
 from nanochat.inference.engine import Engine, plain_greedy
 from nanochat.inference.reply import Request
+from nanochat.kernels.choose import choose_kernels
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import PLAIN, uncompiled
-from nanochat.model.probe import choose_kernels
 from nanochat.optim.adamw import EPSILON, AdamW
 from nanochat.optim.plain import PlainOptimizer
 from nanochat.optim.sharded import ShardedOptimizer

@@ -15,7 +15,7 @@ from nanochat.commands.flags import require_positive
 from nanochat.commands.pretrain import Setup, scratch_run
 from nanochat.commands.training import training_machine
 from nanochat.commands.trials import ExperimentFlags, Outcome
-from nanochat.experiments.ledger import append_to_ledger, read_ledger
+from nanochat.experiments.comparison_log import append_to_ledger, read_ledger
 from nanochat.experiments.paired import CONFIDENCE, judge
 from nanochat.runtime.console import print_table, say
 from nanochat.runtime.errors import require

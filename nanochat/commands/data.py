@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.commands.flags import StageFlags
+from nanochat.data.build_corpus import gather, planned_shards, space_needed
 from nanochat.data.corpus import corpus_stage, draft_stage
 from nanochat.data.documents import Remarks
-from nanochat.data.gather import gather, planned_shards, space_needed
 from nanochat.data.parquet import count_rows
 from nanochat.data.sources import CLIMBMIX_SHARDS, Source, canonical_name, find_source, is_on_hub
 from nanochat.runtime.console import say, size
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import file_sha256, fingerprint, publish, read_record, remove, require_space
-from nanochat.runtime.stage import CONFIG, DONE, Stage
+from nanochat.runtime.output_dir import CONFIG, DONE, OutputDir
 
 REMEDY = "Delete the corpus folder and run the same command again."
 
@@ -57,7 +57,7 @@ def _make_corpus(config: Config, flags: dict[str, Any]) -> None:
         _refuse_changed_files(stage, checksums)
     notes = {"files": checksums, "plan": _plan_in_advance(source, config.text_column)}
     if exists and config.overwrite:  # the old corpus stays until the new one is whole
-        new = Stage(draft_stage(config.dir).folder / "corpus", stage.kind)
+        new = OutputDir(draft_stage(config.dir).folder / "corpus", stage.kind)
         with new.claim(settings, overwrite=True, **notes):
             _fill(new, source, config.text_column)
         with stage.claim(settings, overwrite=True, **notes):
@@ -82,7 +82,7 @@ def _plan_in_advance(source: Source, column: str | None) -> dict[str, Any] | Non
     }
 
 
-def _fill(stage: Stage, source: Source, column: str | None) -> None:
+def _fill(stage: OutputDir, source: Source, column: str | None) -> None:
     require_space(stage.folder, space_needed(source, stage.folder), f"The corpus from {source.name}")
     remarks = Remarks()
     try:
@@ -112,7 +112,7 @@ def _checksums(folder: Path, names: list[str]) -> dict[str, str | None]:
         return dict(zip(names, pool.map(checksum, names), strict=True))
 
 
-def _is_intact(stage: Stage) -> bool:
+def _is_intact(stage: OutputDir) -> bool:
     """Whether the corpus is finished and unharmed. Harmed shards are deleted, so as to be made again."""
     if not stage.finished:
         return False
@@ -126,7 +126,7 @@ def _is_intact(stage: Stage) -> bool:
     return not harmed
 
 
-def _refuse_changed_files(stage: Stage, now: dict[str, str]) -> None:
+def _refuse_changed_files(stage: OutputDir, now: dict[str, str]) -> None:
     before = read_record(stage.folder / CONFIG, stage.kind, REMEDY)["files"]
     changes = [
         f"{name} {'is new' if name not in before else 'is gone' if name not in now else 'has changed'}"
@@ -151,7 +151,7 @@ def _report(source: Source, remarks: Remarks) -> None:
         say(f"{remark[0].upper()}{remark[1:]}: {count:,}.")
 
 
-def _print_summary(stage: Stage) -> None:
+def _print_summary(stage: OutputDir) -> None:
     names = stage.result(REMEDY)["plan"]["shards"]
     for split in ("train", "val"):
         shards = [stage.folder / name for name in names if name.startswith(split)]

@@ -11,7 +11,7 @@ from nanochat.commands.flags import WorkspaceFlags, require_positive
 from nanochat.commands.size_flags import SizeFlags
 from nanochat.costs.job import Job
 from nanochat.costs.prices import load_prices
-from nanochat.costs.words import dollars, rounded
+from nanochat.costs.units import dollars, rounded
 from nanochat.data.sources import canonical_name, is_on_hub
 from nanochat.doctor.facts import DONE, Node, Rank
 from nanochat.doctor.forecast import wire_bytes

@@ -8,7 +8,7 @@ from nanochat.commands.machine import open_machine
 from nanochat.commands.sources import SourceFlags
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.chat import open_chat_tasks
-from nanochat.model.probe import choose_kernels
+from nanochat.kernels.choose import choose_kernels
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,10 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.commands.flags import DeviceFlags, SamplingFlags
 from nanochat.inference.engine import Engine
+from nanochat.kernels.choose import choose_kernels, thin_product_works
+from nanochat.kernels.cpu_linear import cpu_linear
 from nanochat.model.gpt import GPT, Linear
 from nanochat.model.kernels import Kernels
-from nanochat.model.probe import choose_kernels, thin_product_works
-from nanochat.model.thin import thin_linear
 from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError
 from nanochat.runtime.hardware import choose_device, choose_dtype, is_out_of_memory
@@ -44,7 +44,7 @@ def load_for_inference(
     model = folder.load(world.device, dtype).requires_grad_(False)
     if world.device.type == "cpu" and thin_product_works(world, dtype):
         for layer in (module for module in model.modules() if isinstance(module, Linear)):
-            layer.multiply = thin_linear
+            layer.multiply = cpu_linear
     return model, choose_kernels(world, dtype, folder.config.head_dim, compile=compile)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nanochat.commands.flags import StageFlags
 from nanochat.data.corpus import Corpus
-from nanochat.data.packer import pack_corpus
+from nanochat.data.pack_corpus import pack_corpus
 from nanochat.runtime.errors import require
 
 

@@ -14,11 +14,11 @@ from typing import Literal
 from nanochat.commands.estimates import MOST_LAYERS, make_job, print_section
 from nanochat.commands.flags import DeviceFlags, flag, require_positive
 from nanochat.commands.size_flags import DERIVED_FLAGS, SHAPE_FLAGS, SizeFlags
+from nanochat.costs.estimate import Input, Sheet
 from nanochat.costs.job import CHARACTERS_A_TOKEN, KEPT_BY_CROPPING, USUAL_MFU, Job, gpu_hours
 from nanochat.costs.memory import fitting_memory
 from nanochat.costs.prices import load_prices
-from nanochat.costs.sheet import Input, Sheet
-from nanochat.costs.words import dollars, read_count, read_gpu, span
+from nanochat.costs.units import dollars, read_count, read_gpu, span
 from nanochat.runtime.console import is_main_process, size
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import require_writable, write_record

@@ -8,11 +8,11 @@ import torch
 from nanochat.commands.pretrain import Setup, scratch_run
 from nanochat.commands.pretrain_flags import Config, Plan
 from nanochat.commands.training import training_machine
+from nanochat.costs.estimate import Input, Sheet
 from nanochat.costs.job import Job
 from nanochat.costs.measure import SyntheticRows, time_steps
 from nanochat.costs.prices import load_prices
-from nanochat.costs.sheet import Input, Sheet
-from nanochat.costs.words import rounded, span
+from nanochat.costs.units import rounded, span
 from nanochat.data.packed import PackedCorpus
 from nanochat.runtime.console import say, size
 from nanochat.runtime.hardware import peak_memory

@@ -13,8 +13,8 @@ from nanochat.checkpoint import ModelFolder
 from nanochat.commands.pretrain_flags import Config, Plan
 from nanochat.commands.training import assemble_run, claim_run, require_room_to_save, training_machine
 from nanochat.data.corpus import Corpus
+from nanochat.data.pack_corpus import pack_corpus
 from nanochat.data.packed import PackedCorpus
-from nanochat.data.packer import pack_corpus
 from nanochat.data.rows import Rows
 from nanochat.evals.bpb import bits_per_byte
 from nanochat.evals.bundle import Bundle, open_bundle
@@ -26,14 +26,14 @@ from nanochat.inference.reply import Request
 from nanochat.model.gpt import GPT
 from nanochat.runtime.console import duration, print_table, printable, say
 from nanochat.runtime.errors import RunError, UserError, require
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.course import Course
 from nanochat.train.groups import parameter_groups
 from nanochat.train.profile import PHASES, profile_steps
 from nanochat.train.recipes import RECIPE_CONTEXT, RECIPES
-from nanochat.train.run import Evaluation, Run
+from nanochat.train.trainer import Evaluation, Run
 
 SAMPLE_PROMPTS = ("The largest planet is", "Water freezes when", "To make bread, you first", "Seven plus five is")
 
@@ -64,7 +64,9 @@ def main(config: Config) -> None:
         config, plan = setup.config, setup.plan
         if config.profile:
             return profile(setup, world)
-        bundle = None if Stage(config.folder, "run").finished and not config.overwrite else find_bundle(config, world)
+        bundle = (
+            None if OutputDir(config.folder, "run").finished and not config.overwrite else find_bundle(config, world)
+        )
         notes = {"stage": "pretrain", "recipe": config.recipe, "model": asdict(plan.model)}
         with claim_run(config, world, setup.settings(), [config.init, config.bundle], **notes) as stage:
             if stage is None:
@@ -136,7 +138,7 @@ def open_rows(config: Config, start: ModelFolder | None, world: World) -> tuple[
 
 def rows_for(start: ModelFolder, workspace: Path, context: int | None) -> str:
     """A model reads only its own tokens. If the workspace's rows are in others, pack some beside them."""
-    stage = Stage(workspace / "rows", "rows")
+    stage = OutputDir(workspace / "rows", "rows")
     if stage.finished and stage.settings("")["tokenizer"] == start.tokenizer.fingerprint:
         return "rows"
     corpus, context = Corpus.open(workspace), context or start.config.context
@@ -221,7 +223,7 @@ def evaluations(config: Config, run: Run, validation: Rows, bundle: Bundle | Non
     ]
 
 
-def finish(stage: Stage, figures: dict[str, Any]) -> None:
+def finish(stage: OutputDir, figures: dict[str, Any]) -> None:
     scores, seconds = {key: figures[key] for key in ("val_bpb", "core") if key in figures}, figures["training_seconds"]
     stage.finish(training_seconds=seconds, **scores)
     told = "".join(f", {key} {score:.4f}" for key, score in scores.items())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nanochat.commands.flags import WorkspaceFlags, require_positive
-from nanochat.report.bill import make_bill
+from nanochat.report.cost_breakdown import make_bill
 from nanochat.report.figures import dollars
 from nanochat.report.leaderboard import judge
 from nanochat.report.workspace import read_workspace

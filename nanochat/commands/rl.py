@@ -12,24 +12,24 @@ from tyro.conf import Suppress
 from nanochat.checkpoint import ModelFolder
 from nanochat.commands.flags import flag, require_positive
 from nanochat.commands.training import TrainingFlags, claim_run, require_room_to_save, training_machine
-from nanochat.inference.attempts import Attempter, pass_at
 from nanochat.inference.dialogue import sample_replies
 from nanochat.inference.engine import Engine
+from nanochat.inference.rollouts import Attempter, pass_at
+from nanochat.kernels.choose import choose_kernels
 from nanochat.model.config import ModelConfig
-from nanochat.model.probe import choose_kernels
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import duration, say
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import fingerprint
 from nanochat.runtime.hardware import usable_memory
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 from nanochat.runtime.world import World
 from nanochat.tasks.catalog import open_problems
 from nanochat.tasks.task import Problem
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.policy import Practice
-from nanochat.train.run import Evaluation, Run
 from nanochat.train.schedule import PolicySchedule
+from nanochat.train.trainer import Evaluation, Run
 
 RATES = Rates(unembedding_lr=0.004, embedding_lr=0.2, weight_decay=0.0)
 SAMPLING = "task", "questions_per_step", "num_samples", "max_tokens", "temperature", "top_k"
@@ -153,7 +153,7 @@ def held_out_reward(config: Config, world: World, attempter: Attempter, problems
     return Evaluation("val_reward", config.eval_every, measure, at_start=True)
 
 
-def finish(stage: Stage, figures: dict[str, Any]) -> None:
+def finish(stage: OutputDir, figures: dict[str, Any]) -> None:
     scores = {key: figures[key] for key in ("val_reward", "pass_at") if key in figures}
     stage.finish(training_seconds=figures["training_seconds"], **scores)
     told = f", held-out reward {scores['val_reward']:.3f}" if scores else ""

@@ -23,15 +23,15 @@ from nanochat.inference.engine import Engine
 from nanochat.runtime.console import duration, say
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import fingerprint, remove
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.course import Course
 from nanochat.train.groups import Rates, parameter_groups
-from nanochat.train.run import Evaluation, Run
 from nanochat.train.scaling import require_whole_rows
 from nanochat.train.schedule import FinetuneSchedule
 from nanochat.train.state import check_state, latest_save, load_state, read_save
+from nanochat.train.trainer import Evaluation, Run
 
 SCRATCH = ".rows"  # in the run's folder, until the run is finished
 SAMPLE_QUESTIONS = "Who are you?", "What is 482 times 17?", "Why is the sky blue?"
@@ -143,7 +143,7 @@ def closing_samples(run: Run) -> Evaluation:
     return Evaluation("samples", run.course.steps, measure)
 
 
-def finish(stage: Stage, seconds: float) -> None:
+def finish(stage: OutputDir, seconds: float) -> None:
     stage.finish(training_seconds=seconds)
     with suppress(OSError):  # Windows will not delete a file that is mapped
         remove(stage.folder / SCRATCH)

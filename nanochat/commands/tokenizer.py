@@ -11,7 +11,7 @@ from nanochat.commands.flags import StageFlags
 from nanochat.data.corpus import Corpus, Split, read_documents
 from nanochat.runtime.console import print_table, progress, say
 from nanochat.runtime.errors import require
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 from nanochat.tokenizer.bpe import SMALLEST_VOCABULARY, Tokenizer, safe_pieces
 
 TRAINING_CHARACTERS = 2_000_000_000
@@ -34,7 +34,7 @@ def main(config: Config) -> None:
         f"--vocab-size must be from {SMALLEST_VOCABULARY} (the bytes and the special tokens) to {2**24}.",
     )
     corpus = Corpus.open(config.dir, config.wait)
-    stage = Stage(config.dir / "tokenizer", "tokenizer")
+    stage = OutputDir(config.dir / "tokenizer", "tokenizer")
     with stage.claim({"--vocab-size": config.vocab_size, "corpus": corpus.fingerprint}, config.overwrite):
         if stage.finished:
             say(f"{stage.folder} is finished already.")

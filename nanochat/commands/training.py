@@ -15,25 +15,25 @@ import tyro
 
 from nanochat.commands.flags import DeviceFlags, StageFlags, require_positive
 from nanochat.commands.machine import open_machine
+from nanochat.kernels.choose import choose_kernels, forgiving
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
-from nanochat.model.probe import choose_kernels, forgiving
 from nanochat.optim.rule import Group
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import FORMAT_VERSIONS, require_space
 from nanochat.runtime.hardware import cpu_is_fast_at_bf16
-from nanochat.runtime.stage import CONFIG, Stage
+from nanochat.runtime.output_dir import CONFIG, OutputDir
 from nanochat.runtime.watchdog import STALL_SECONDS
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.course import Course
-from nanochat.train.fit import Sizing, fit_device_batch
 from nanochat.train.groups import Rates
+from nanochat.train.microbatch_size import Sizing, fit_device_batch
 from nanochat.train.recipes import Recipe
-from nanochat.train.run import Limits, Run
 from nanochat.train.state import VISIBLE_WITHIN, latest_save, sweep
+from nanochat.train.trainer import Limits, Run
 from nanochat.train.tuning import Tuner
 
 OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook", "experiments")
@@ -130,9 +130,9 @@ def training_machine(flags: TrainingFlags) -> AbstractContextManager[tuple[World
 @contextmanager
 def claim_run(
     flags: TrainingFlags, world: World, settings: dict[str, Any], inputs: list[Path | None], **notes: Any
-) -> Iterator[Stage | None]:
+) -> Iterator[OutputDir | None]:
     """Rank 0 holds the folder for all. Yields None if the run is finished already."""
-    stage = Stage(flags.folder, "run")
+    stage = OutputDir(flags.folder, "run")
     notes |= {"id": uuid.uuid4().hex[:12], "metrics_version": FORMAT_VERSIONS["metrics"]}
 
     def claim() -> tuple[bool, str]:

@@ -26,7 +26,7 @@ from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, Stopped, UserError, require
 from nanochat.runtime.files import fingerprint, remove
 from nanochat.runtime.hardware import choose_dtype
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 from nanochat.runtime.world import World
 
 AT_THE_END = 10**9  # an `every` that only the last step meets
@@ -136,7 +136,7 @@ def run_trial(config: ExperimentFlags, setup: Setup, world: World, title: str, *
     settings = identity(setup) | conditions
     name = f"{config.home.name}/trials/{fingerprint(settings)}"
     setup = replace(setup, config=replace(setup.config, name=name))
-    stage = Stage(setup.config.folder, "run")
+    stage = OutputDir(setup.config.folder, "run")
 
     def tidy_and_read() -> Outcome:
         for bulk in ["state"] if config.keep_models else ["state", "model"]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from nanochat.runtime.command_log import begin_work, entry_files, open_entry
 from nanochat.runtime.console import is_main_process
-from nanochat.runtime.logbook import begin_work, entry_files, open_entry
 
 VERBS = {
     "quickstart": "run every stage at laptop size, then chat",

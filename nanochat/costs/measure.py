@@ -10,9 +10,9 @@ import numpy as np
 
 from nanochat.data.batches import Batch
 from nanochat.data.rows import Rows
-from nanochat.train.journal import Instant
 from nanochat.train.loop import train
-from nanochat.train.run import Run, collector_paused
+from nanochat.train.step_logger import Instant
+from nanochat.train.trainer import Run, collector_paused
 
 MOST_TURNS = 3  # micro-batches that we run of a step: its first, its last, and one like all between
 FEWEST_STEPS = 3

@@ -13,7 +13,7 @@ from nanochat.costs.job import Job
 KEPT_IN_BF16, KEPT_IN_FP8 = (23, 4), (21.5, 2)
 OUTSIDE_LAYERS = 12  # the same for the embedding, the smear and the head's input
 LOGIT_BYTES = 16  # a logit, its gradient and the temporaries between them
-# As in `model/probe.py` and `train/fit.py`, which need torch. A test keeps them equal.
+# As in `kernels/choose.py` and `train/microbatch_size.py`, which need torch. A test keeps them equal.
 CHUNK_LOGITS, MOST_TOKENS, HEADROOM = 2**29, 2**16, 2 * 2**30
 
 

@@ -16,7 +16,7 @@ from nanochat.data.parquet import read_rows
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import read_record
-from nanochat.runtime.stage import CONFIG, Stage
+from nanochat.runtime.output_dir import CONFIG, OutputDir
 
 Split = Literal["train", "val"]
 
@@ -24,13 +24,13 @@ START_SECONDS = 60.0  # how long `wait=True` gives a `data` command to start
 POLL_SECONDS = 0.2
 
 
-def corpus_stage(workspace: Path) -> Stage:
-    return Stage(workspace / "corpus", "corpus")
+def corpus_stage(workspace: Path) -> OutputDir:
+    return OutputDir(workspace / "corpus", "corpus")
 
 
-def draft_stage(workspace: Path) -> Stage:
+def draft_stage(workspace: Path) -> OutputDir:
     """Held by `data` from its first moment. With --overwrite, the new corpus is built in here."""
-    return Stage(workspace / ".corpus-draft", "corpus")
+    return OutputDir(workspace / ".corpus-draft", "corpus")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _is_gathering(workspace: Path) -> bool:
     return draft_stage(workspace).is_running() or corpus_stage(workspace).is_running()
 
 
-def _stored_plan(stage: Stage) -> dict[str, Any] | None:
+def _stored_plan(stage: OutputDir) -> dict[str, Any] | None:
     remedy = "Delete that folder and run `nanochat data` again."
     if stage.finished:
         return stage.result(remedy)["plan"]

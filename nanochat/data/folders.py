@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nanochat.data.formats import extension, format_of
 from nanochat.runtime.errors import UserError
-from nanochat.runtime.stage import CONFIG
+from nanochat.runtime.output_dir import CONFIG
 
 Skipped = dict[str, list[str]]  # a reason, and the files that it applies to
 

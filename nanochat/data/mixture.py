@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nanochat.data.packing import pack_whole
+from nanochat.data.best_fit import pack_whole
 from nanochat.data.rows import Row, write_rows
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import Conversation, render

@@ -7,7 +7,7 @@ from pathlib import Path
 from nanochat.data.rows import Rows
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import fingerprint
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 from nanochat.tokenizer.bpe import Tokenizer
 
 
@@ -23,7 +23,7 @@ class PackedCorpus:
     @classmethod
     def open(cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path, name: str = "rows") -> "PackedCorpus":
         """Refuses rows that `tokenizer`, which came from `tokenizer_folder`, did not make."""
-        stage = Stage(workspace / name, "rows")
+        stage = OutputDir(workspace / name, "rows")
         words = ["nanochat", "pack", "--dir", str(workspace)]
         remedy = f"Run `{shlex.join(words)}` first."
         settings, sizes = stage.settings(remedy), stage.result(remedy)["files"]
@@ -36,7 +36,7 @@ class PackedCorpus:
             settings["tokenizer"] == tokenizer.fingerprint,
             f"{stage.folder} is stale: its tokenizer is not the one in {tokenizer_folder}. {remedy}",
         )
-        corpus = Stage(workspace / "corpus", "corpus")  # which may be gone: training needs only the rows
+        corpus = OutputDir(workspace / "corpus", "corpus")  # which may be gone: training needs only the rows
         require(
             not corpus.finished or corpus.result("")["plan"]["fingerprint"] == settings["corpus"],
             f"{stage.folder} is stale: the corpus has changed since it was packed. {remedy}",

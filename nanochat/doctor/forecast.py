@@ -7,7 +7,7 @@ run, and that no traffic hides behind the backward pass. That is a model, and `p
 from dataclasses import dataclass
 
 from nanochat.costs.job import USUAL_MFU, Job
-from nanochat.costs.words import dollars, span
+from nanochat.costs.units import dollars, span
 from nanochat.doctor.facts import Rank
 from nanochat.runtime.peaks import recognise_gpu
 

@@ -19,7 +19,7 @@ from nanochat.doctor.nvml import read_driver
 from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError
 from nanochat.runtime.hub import list_dataset
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 
 STAGES = "corpus", "tokenizer", "rows", "eval_bundle", "base", "sft"
 MEMORY_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # a container's
@@ -80,7 +80,7 @@ def read_workspace(folder: Path, source: str, shards: int) -> Workspace:
             used += file.lstat().st_size
     writable = existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
     data = "present" if corpus_stage(folder).finished else "unanswered" if is_on_hub(source) else "local"
-    trained = Stage(folder / "base", "run").finished
+    trained = OutputDir(folder / "base", "run").finished
     known_shards = shards if source == "climbmix" else None
     return Workspace(str(folder), shutil.disk_usage(existing).free, used, writable, trained, source, known_shards, data)
 

@@ -1,13 +1,13 @@
-"""Choosing a scorer, as `model/probe.py` chooses kernels: by trying the fast one against its twin."""
+"""Choosing a scorer, as `kernels/choose.py` chooses kernels: by trying the fast one against its twin."""
 
 import torch
 
 from nanochat.evals.fast_scoring import FastScorer
 from nanochat.evals.prompts import Option, Prompt, shared_prefix
 from nanochat.evals.scoring import PlainScorer, Score, Scorer
+from nanochat.kernels.choose import TOLERANCE, require_agreement, works
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
-from nanochat.model.probe import TOLERANCE, require_agreement, works
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from nanochat.inference.reply import FREE, Reply, Request, Token
 from nanochat.inference.sampling import Odds, Sampler, odds_of
+from nanochat.kernels.cuda_graph import try_fixed_step
 from nanochat.model.cache import KVCache
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
-from nanochat.model.replay import try_fixed_step
 from nanochat.tokenizer.bpe import Tokenizer
 
 

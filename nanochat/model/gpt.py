@@ -51,7 +51,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = parameter(outputs, inputs)
         self.cast: Fp8Weight | None = None  # see `GPT.cast_weights`
-        self.multiply: Callable[[Tensor, Tensor], Tensor] = F.linear  # `thin.py` has another, for decoding
+        self.multiply: Callable[[Tensor, Tensor], Tensor] = F.linear  # `cpu_linear.py` has another, for decoding
 
     def forward(self, x: Tensor, fp8: bool = False) -> Tensor:
         return fp8_linear(x, self.weight, self.cast) if fp8 and self.cast else self.multiply(x, self.weight)

@@ -1,7 +1,7 @@
 """How the model is computed, as one value that is chosen at start and passed in.
 
 The model never asks what machine it is on. So the H100's configuration can be traced and sized on a laptop,
-and `PLAIN` turns each of these into its twin. `probe.py` makes the choice.
+and `PLAIN` turns each of these into its twin. `choose.py` makes the choice.
 """
 
 import functools

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from nanochat.report.bill import Bill, unrecorded_seconds
+from nanochat.report.cost_breakdown import Bill, unrecorded_seconds
 from nanochat.report.scores import target_core
 from nanochat.report.workspace import Run
 

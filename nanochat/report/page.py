@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from nanochat.report import charts, figures
-from nanochat.report.bill import Bill
+from nanochat.report.cost_breakdown import Bill
 from nanochat.report.leaderboard import Verdict
 from nanochat.report.reading import number, part
 from nanochat.report.scores import gpt2

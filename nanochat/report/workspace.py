@@ -12,7 +12,7 @@ from nanochat.report.scores import Score, core_from_metrics, read_scores
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import read_record
 from nanochat.runtime.metrics import parse_metrics
-from nanochat.runtime.stage import CONFIG, DONE
+from nanochat.runtime.output_dir import CONFIG, DONE
 
 STAGES = "pretrain", "sft", "rl"
 Curve = list[tuple[int, float]]  # (step, value)

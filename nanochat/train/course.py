@@ -9,7 +9,7 @@ from nanochat.data.rows import Rows
 from nanochat.optim.rule import StepSettings
 from nanochat.runtime.console import say
 from nanochat.train.loop import Update, train
-from nanochat.train.run import Run
+from nanochat.train.trainer import Run
 
 
 @dataclass(frozen=True)

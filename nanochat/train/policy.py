@@ -17,13 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nanochat.inference.attempts import Attempt, Attempter
+from nanochat.inference.rollouts import Attempt, Attempter
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.optim.rule import StepSettings
 from nanochat.tasks.task import Problem
 from nanochat.train.loop import Update
-from nanochat.train.run import Run
+from nanochat.train.trainer import Run
 
 Lesson = tuple[Attempt, float]  # a try and its advantage
 NOTHING: Lesson = Attempt([0, 0], [False, True], [], 0.0), 0.0

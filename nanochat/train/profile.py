@@ -26,8 +26,8 @@ from nanochat.model.loss import fused_loss
 from nanochat.runtime.files import FORMAT_VERSIONS, atomic
 from nanochat.runtime.world import Wait, World
 from nanochat.train.course import Course
-from nanochat.train.journal import Instant
-from nanochat.train.run import Run, collector_paused
+from nanochat.train.step_logger import Instant
+from nanochat.train.trainer import Run, collector_paused
 
 PHASES = DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION = (
     "data",

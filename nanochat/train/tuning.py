@@ -22,7 +22,7 @@ from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import say
 from nanochat.runtime.files import read_record, write_record
 from nanochat.runtime.world import World
-from nanochat.train.fit import Sizing, first_size, fit_device_batch, rehearse
+from nanochat.train.microbatch_size import Sizing, first_size, fit_device_batch, rehearse
 
 Name = TypeVar("Name")
 MARGIN = 0.98  # a rival must beat the usual choice by more than noise

@@ -11,15 +11,15 @@ from nanochat.commands.size_flags import SizeFlags
 from nanochat.commands.verbs import parse_flags
 from nanochat.costs import measure, memory
 from nanochat.costs.prices import load_prices
-from nanochat.costs.words import read_count, read_gpu
+from nanochat.costs.units import read_count, read_gpu
 from nanochat.data.sources import CLIMBMIX_SHARDS
-from nanochat.model import probe
+from nanochat.kernels import choose
 from nanochat.model.gpt import GPT
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.peaks import known_gpus, recognise_gpu
 from nanochat.runtime.world import World
-from nanochat.train import fit
+from nanochat.train import microbatch_size
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.recipes import RECIPE_SHARDS
 from tests.helpers import ROOT, in_process
@@ -179,7 +179,13 @@ def test_counts_and_gpus_as_people_write_them():
 
 def test_what_the_planner_repeats_to_stay_light_is_still_true():
     ours = memory.CHUNK_LOGITS, memory.MOST_TOKENS, memory.HEADROOM, DEFAULT_VOCABULARY, RECIPE_SHARDS
-    theirs = probe.CHUNK_LOGITS["cuda"], fit.MOST_TOKENS, fit.HEADROOM, tokenizer.Config().vocab_size, CLIMBMIX_SHARDS
+    theirs = (
+        choose.CHUNK_LOGITS["cuda"],
+        microbatch_size.MOST_TOKENS,
+        microbatch_size.HEADROOM,
+        tokenizer.Config().vocab_size,
+        CLIMBMIX_SHARDS,
+    )
     assert ours == theirs
 
 

@@ -12,7 +12,7 @@ from collections import namedtuple
 
 import pytest
 
-from nanochat.data import decoding, gather, shards
+from nanochat.data import build_corpus, decoding, shards
 from nanochat.data.corpus import Corpus, read_documents
 from nanochat.runtime.errors import UserError
 from tests.data.workspaces import json_lines, parquet, run_data, sentences, snapshot, stored, write_files
@@ -47,7 +47,7 @@ def test_the_last_of_parquet_shards_validates(out, source):
 
 
 def test_a_large_parquet_file_becomes_several_shards(out, source, monkeypatch):
-    monkeypatch.setattr(gather, "LARGEST_SHARD", (source / "a.parquet").stat().st_size // 3 + 1)
+    monkeypatch.setattr(build_corpus, "LARGEST_SHARD", (source / "a.parquet").stat().st_size // 3 + 1)
     assert run_data(out, source) == [sentences("a") + sentences("b"), sentences("c")]
     assert len(Corpus.open(out).shards("train")) == 6
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nanochat.data import rows as rows_module
 from nanochat.data.batches import Batch
-from nanochat.data.packing import pack_documents, pack_whole
+from nanochat.data.best_fit import pack_documents, pack_whole
 from nanochat.data.rows import Rows, write_rows
 
 BOS = 0

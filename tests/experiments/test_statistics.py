@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from nanochat.experiments.comparison_log import append_to_ledger, read_ledger
 from nanochat.experiments.laws import fit_laws, fit_power_law, fit_valley
-from nanochat.experiments.ledger import append_to_ledger, read_ledger
 from nanochat.experiments.paired import judge, student_t
 
 

@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nanochat.report.bill import make_bill
+from nanochat.report.cost_breakdown import make_bill
 from nanochat.report.leaderboard import judge
 from nanochat.report.workspace import read_workspace
 from nanochat.runtime.errors import UserError

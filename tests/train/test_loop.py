@@ -8,10 +8,10 @@ from nanochat.model.attention import sdpa_attention
 from nanochat.model.kernels import uncompiled
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import RunError
-from nanochat.train import fit
-from nanochat.train.fit import Sizing
+from nanochat.train import microbatch_size
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.loop import train
+from nanochat.train.microbatch_size import Sizing
 from nanochat.train.schedule import FinetuneSchedule
 from tests.models import FAST, alone, batch_of, random_model
 
@@ -63,8 +63,10 @@ def small_gpu(rows):
 
 def test_the_largest_device_batch_that_fits_is_found_and_leaves_no_trace():
     model, optimizer = set_up()
-    assert fit.fit_device_batch(model, optimizer, small_gpu(99), alone(), Sizing(64, 16, ceiling=32))[0] == 32
-    assert fit.fit_device_batch(model, optimizer, small_gpu(5), alone(), Sizing(64, 16))[0] == 4
+    assert (
+        microbatch_size.fit_device_batch(model, optimizer, small_gpu(99), alone(), Sizing(64, 16, ceiling=32))[0] == 32
+    )
+    assert microbatch_size.fit_device_batch(model, optimizer, small_gpu(5), alone(), Sizing(64, 16))[0] == 4
     assert not any(bucket.gradients.any() for bucket in optimizer.buckets)
 
 
@@ -72,24 +74,24 @@ def test_less_memory_means_fewer_rows(monkeypatch):
     model, optimizer = set_up()
     sizes = []
     for memory in (2**40, 2**22, 0):
-        monkeypatch.setattr(fit, "usable_memory", lambda device, memory=memory: memory)
-        sizes.append(fit.fit_device_batch(model, optimizer, FAST, alone(), Sizing(64, 16))[0])
+        monkeypatch.setattr(microbatch_size, "usable_memory", lambda device, memory=memory: memory)
+        sizes.append(microbatch_size.fit_device_batch(model, optimizer, FAST, alone(), Sizing(64, 16))[0])
     assert sizes[0] == 64 > sizes[1] > sizes[2] == 1
 
 
 def test_out_of_memory_says_what_to_set():
     model, optimizer = set_up()
     with pytest.raises(RunError, match="Set --device-batch-size 4"):
-        fit.fit_device_batch(model, optimizer, small_gpu(5), alone(), Sizing(64, 16, 8))
+        microbatch_size.fit_device_batch(model, optimizer, small_gpu(5), alone(), Sizing(64, 16, 8))
     with pytest.raises(RunError, match="Lower --depth"):
-        fit.fit_device_batch(model, optimizer, small_gpu(0), alone(), Sizing(64, 16))
+        microbatch_size.fit_device_batch(model, optimizer, small_gpu(0), alone(), Sizing(64, 16))
 
 
 def test_a_compiler_that_fails_on_the_real_model_is_dropped(capsys):
     def broken(function):
         raise RuntimeError("cannot lower this")
 
-    _, kernels = fit.fit_device_batch(*set_up(), replace(FAST, compile=broken), alone(), Sizing(4, 16))
+    _, kernels = microbatch_size.fit_device_batch(*set_up(), replace(FAST, compile=broken), alone(), Sizing(4, 16))
     assert kernels.compile is uncompiled and "cannot lower this" in capsys.readouterr().err
 
 

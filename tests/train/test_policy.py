@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nanochat.inference.attempts import Attempt, Attempter, pass_at
+from nanochat.inference.rollouts import Attempt, Attempter, pass_at
 from nanochat.optim.plain import PlainOptimizer
 from nanochat.runtime.errors import Stopped, UserError
 from nanochat.tasks import stories

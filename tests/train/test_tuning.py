@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nanochat.kernels.flash import cudnn_attention
 from nanochat.model.attention import sdpa_attention
-from nanochat.model.flash import cudnn_attention
 from nanochat.model.kernels import make_compiler
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.train import tuning
-from nanochat.train.fit import Sizing
 from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.microbatch_size import Sizing
 from tests.models import FAST, alone, random_model
 
 

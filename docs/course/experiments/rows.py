@@ -3,7 +3,7 @@
 import numpy as np
 from lab import TOKENIZER, documents, expect, figure
 
-from nanochat.data.packing import pack_documents
+from nanochat.data.best_fit import pack_documents
 
 tokens, lengths = [np.array(TOKENIZER.encode(text)) for text in documents("train")], [64, 128, 256, 512, 1024, 2048]
 kept: dict[str, list[float]] = {"lossless": [], "cropped": []}

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
+from nanochat.data.best_fit import pack_documents
 from nanochat.data.corpus import Corpus, read_documents
-from nanochat.data.packing import pack_documents
 from nanochat.data.rows import row_dtype, write_rows
 from nanochat.runtime.console import progress, say
 from nanochat.runtime.errors import RunError, require
 from nanochat.runtime.files import read_record, require_space, write_record
-from nanochat.runtime.stage import Stage
+from nanochat.runtime.output_dir import OutputDir
 from nanochat.tokenizer.bpe import Tokenizer
 
 WORTH_PROCESSES = 4_000_000  # bytes of corpus
@@ -64,7 +64,7 @@ def pack_corpus(
     corpus: Corpus, folder: Path, tokenizer_folder: Path, context: int, crop: bool, overwrite: bool
 ) -> None:
     tokenizer = Tokenizer.load(tokenizer_folder)
-    stage = Stage(folder, "rows")
+    stage = OutputDir(folder, "rows")
     settings = {
         "--max-seq-len": context,
         "--crop": crop,

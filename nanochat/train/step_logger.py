@@ -41,7 +41,7 @@ class Instant:
 
 
 @dataclass
-class Journal:
+class StepLogger:
     path: Path
     world: World
     steps: int

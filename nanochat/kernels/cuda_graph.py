@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanochat.kernels.choose import TOLERANCE, require_agreement
 from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import PLAIN, Compiler
-from nanochat.model.probe import TOLERANCE, require_agreement
 from nanochat.runtime.console import first_line, say
 
 FixedStep = Callable[[Tensor, Tensor], Tensor]  # (B, 1) tokens and (B,) lengths -> (B, V) logits

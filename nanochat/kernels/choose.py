@@ -17,12 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanochat.model import attention, flash
+from nanochat.kernels import flash
+from nanochat.kernels.cpu_linear import cpu_linear
+from nanochat.model import attention
 from nanochat.model.attention import Attention
 from nanochat.model.fp8 import fp8_linear, quantize_weight
 from nanochat.model.kernels import Compiler, Kernels, make_compiler, uncompiled
 from nanochat.model.loss import IGNORE, chunked_loss, fused_loss, plain_loss
-from nanochat.model.thin import thin_linear
 from nanochat.runtime.console import first_line, say
 from nanochat.runtime.world import World
 
@@ -129,7 +130,7 @@ def sound_attentions(world: World, dtype: torch.dtype, head_dim: int) -> Iterato
 
 
 def thin_product_works(world: World, dtype: torch.dtype) -> bool:
-    trial = partial(compare, thin_linear, F.linear, [(12, 32), (16, 32)], world.device, dtype)
+    trial = partial(compare, cpu_linear, F.linear, [(12, 32), (16, 32)], world.device, dtype)
     return works(world, "the thin product", trial)
 
 

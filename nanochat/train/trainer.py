@@ -22,9 +22,9 @@ from nanochat.runtime.metrics import rewind_metrics
 from nanochat.runtime.wandb_mirror import mirror_to_wandb
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
-from nanochat.train.journal import Journal
 from nanochat.train.loop import Update
 from nanochat.train.state import Saver, latest_save, load_state, read_save
+from nanochat.train.step_logger import StepLogger
 
 
 class Syllabus(Protocol):
@@ -120,7 +120,7 @@ class Run(Generic[SomeSyllabus]):
             stack.callback(self._saver.abandon)
             show = stack.enter_context(progress("step", course.steps, self.step))
             flops = self.model.config.flops_per_token
-            self._journal = Journal(metrics, world, course.steps, course.batch, flops, show, seconds)
+            self._journal = StepLogger(metrics, world, course.steps, course.batch, flops, show, seconds)
             try:
                 owed = [evaluation for evaluation in evaluations if evaluation.key not in figures]
                 if self.step < course.steps:

@@ -16,7 +16,7 @@ from torch import Tensor
 FEWEST_ROWS, MOST_ROWS = 1 if "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") else 9, 64
 
 
-def thin_linear(x: Tensor, weight: Tensor) -> Tensor:
+def cpu_linear(x: Tensor, weight: Tensor) -> Tensor:
     """(..., K) and (N, K) -> (..., N)"""
     (N, K), M = weight.shape, x.numel() // x.size(-1)
     if torch.compiler.is_compiling():

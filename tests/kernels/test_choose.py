@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nanochat.model import probe
+from nanochat.kernels import choose
 from nanochat.model.attention import plain_attention, sdpa_attention
 from nanochat.model.kernels import make_compiler
 from tests.models import alone
@@ -32,8 +32,8 @@ def wrong_backward(q, k, v, window):
 )
 def test_a_kernel_that_loads_and_fails_gives_way(kernel, reason, dtype, monkeypatch, capsys):
     candidates = {"the best": lambda: kernel, "SDPA": lambda: sdpa_attention}
-    monkeypatch.setattr(probe, "attention_candidates", lambda device, dtype: candidates)
-    kernels = probe.choose_kernels(alone(), dtype, 128, fp8=True)
+    monkeypatch.setattr(choose, "attention_candidates", lambda device, dtype: candidates)
+    kernels = choose.choose_kernels(alone(), dtype, 128, fp8=True)
     assert kernels.attention is sdpa_attention and kernels.fp8 and kernels.chunk_logits
     message = capsys.readouterr().err
     assert "Not using the best" in message and reason in message
@@ -44,7 +44,7 @@ def test_without_fp8_hardware_the_run_goes_on_without(monkeypatch, capsys):
         raise RuntimeError("only supported on compute capability >= 8.9")
 
     monkeypatch.setattr(torch, "_scaled_mm", refuse)
-    assert not probe.choose_kernels(alone(), torch.bfloat16, 16, fp8=True).fp8
+    assert not choose.choose_kernels(alone(), torch.bfloat16, 16, fp8=True).fp8
     assert "Not using fp8: RuntimeError: only supported" in capsys.readouterr().err
 
 
@@ -61,7 +61,7 @@ def test_the_outside_kernels_are_called_as_published(source, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     monkeypatch.setitem(sys.modules, *(("kernels", hub) if source == "hub" else (source, module)))
-    attention = (probe.load_flash_attention_2 if source == "flash_attn" else probe.load_flash_attention_3)()
+    attention = (choose.load_flash_attention_2 if source == "flash_attn" else choose.load_flash_attention_3)()
     q = torch.randn(1, 9, 2, 4)
     torch.testing.assert_close(attention(q, q, q, 3), sdpa_attention(q, q, q, 3))
 
@@ -79,13 +79,13 @@ def test_the_order_of_choice_on_each_kind_of_gpu(capability, hip, dtype, first, 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
     order = ["FlashAttention 3", "the flash-attn package", "torch's flash attention", "SDPA"]
-    assert list(probe.attention_candidates(torch.device("cuda"), dtype)) == order[order.index(first) :] + ["cuDNN"] * (
+    assert list(choose.attention_candidates(torch.device("cuda"), dtype)) == order[order.index(first) :] + ["cuDNN"] * (
         hip is None and dtype == torch.bfloat16
     )
 
 
 def test_a_compiler_that_fails_on_an_update_gives_way_and_the_update_happens_once(capsys):
-    compile, weights = probe.forgiving(make_compiler(lambda graph, inputs: 1 / 0)), torch.zeros(2)
+    compile, weights = choose.forgiving(make_compiler(lambda graph, inputs: 1 / 0)), torch.zeros(2)
     for _ in range(2):
         compile(lambda x: x.add_(1))(weights)
     assert weights.tolist() == [2, 2] and capsys.readouterr().err.count("Not compiling the optimizer") == 1

@@ -10,7 +10,7 @@ from itertools import pairwise
 from nanochat.costs.prices import load_prices
 from nanochat.report.commands import Command
 from nanochat.report.workspace import STAGES, Run, Workspace
-from nanochat.runtime.logbook import HEARTBEAT_SECONDS
+from nanochat.runtime.command_log import HEARTBEAT_SECONDS
 from nanochat.runtime.peaks import recognise_gpu
 
 COMPUTING = (*STAGES, "eval")  # the other verbs prepare for these, while the GPUs wait

@@ -13,16 +13,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from nanochat.runtime.command_log import begin_work
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import read_record, remove, write_record
-from nanochat.runtime.logbook import begin_work
 
 CONFIG, DONE = "config.json", "done.json"
 BOOKKEEPING = {CONFIG, "metrics.jsonl", "kernels.json", "wandb"}  # a folder with no more than this holds no work
 
 
 @dataclass(frozen=True)
-class Stage:
+class OutputDir:
     folder: Path
     kind: str  # a key of FORMAT_VERSIONS
 
