@@ -49,25 +49,52 @@ def test_the_speedrun_refuses_arguments_and_the_quickstarts_workspace(workspace)
         assert result.returncode == 2 and remedy in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("driver", "wanted"),
-    [("580.65.06", r"torch===2\.\d+\.\d+$"), ("550.54.15", "--torch-backend=cu126 torch=="), ("", r"torch==.*\+cpu$")],
-)
-def test_setup_picks_the_torch_build_for_the_driver_and_does_it_once(tmp_path, driver, wanted):
-    shutil.copytree(ROOT / "runs", tmp_path / "runs")
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    tool(tmp_path / "bin", "nvidia-smi", f"echo {driver}")
-    tool(tmp_path / "bin", "uname", "echo Linux")
+def setup_on(folder, driver, capabilities):
+    """Runs a copy of setup.sh on a machine with those GPUs, and returns what it asked of uv."""
+    shutil.copytree(ROOT / "runs", folder / "runs")
+    shutil.copy(ROOT / "pyproject.toml", folder)
+    unknown = "echo 'Field compute_cap is not a valid field to query.'; exit 2"  # as old drivers answer
+    answer = f"printf '%s\\n' {capabilities}" if capabilities else unknown
+    tool(folder / "bin", "nvidia-smi", f"case $1 in *=driver_version) echo {driver};; *=compute_cap) {answer};; esac")
+    tool(folder / "bin", "uname", "echo Linux")
     fake_uv = 'echo "$UV_FIND_LINKS $*" >>log; mkdir -p .venv/bin; cp bin/uname .venv/bin/python'
-    env = tool(tmp_path / "bin", "uv", fake_uv) | {"PIP_FIND_LINKS": "one two", "UV_FIND_LINKS": ""}
+    env = tool(folder / "bin", "uv", fake_uv) | {"PIP_FIND_LINKS": "one two", "UV_FIND_LINKS": "", "TORCH_BUILD": ""}
 
-    def calls(*flags):
-        (tmp_path / "log").write_text("")
-        assert run(["bash", tmp_path / "runs/setup.sh", *flags], env).returncode == 0
-        return (tmp_path / "log").read_text()
+    def calls(*flags, exit_code=0, **settings):
+        (folder / "log").write_text("")
+        assert run(["bash", folder / "runs/setup.sh", *flags], env | settings).returncode == exit_code
+        return (folder / "log").read_text()
 
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("driver", "capabilities", "wanted"),
+    [
+        ("580.65.06", "9.0 9.0", r"torch===2\.\d+\.\d+$"),
+        ("580.65.06", "7.5", "torch==="),
+        ("580.65.06", "6.1 12.0", "torch==="),  # an old card for the screen
+        ("580.65.06", "7.0", "--torch-backend=cu126 torch=="),  # V100
+        ("550.54.15", "9.0", "--torch-backend=cu126 torch=="),
+        ("470.82.01", "", "--torch-backend=cu126 torch=="),
+        ("570.133.20", "10.0", "--torch-backend=cu129 torch=="),  # B200
+        ("570.133.20", "12.0 8.6", "--torch-backend=cu129 torch=="),  # RTX 5090
+        ("", "", r"torch==.*\+cpu$"),
+    ],
+)
+def test_setup_picks_the_torch_build_for_the_driver_and_gpu_and_does_it_once(tmp_path, driver, capabilities, wanted):
+    calls = setup_on(tmp_path, driver, capabilities)
     assert re.search(f"^one,two pip install .*{wanted}", calls(), re.MULTILINE)
-    assert calls() == "" and "--editable .[hf,test]" in calls("--all") and calls() == calls("--all") == ""
+    assert calls() == "" and re.search(r"--editable \.\[hf,.*test", calls("--all")) and calls() == calls("--all") == ""
+
+
+def test_torch_build_overrides_the_choice_and_is_remembered(tmp_path):
+    calls = setup_on(tmp_path, "580.65.06", "9.0")
+    calls()
+    assert calls(TORCH_BUILD="cuda 12", exit_code=2) == "" and (tmp_path / ".venv/stamp").exists()
+    asked = calls(TORCH_BUILD="cu128")
+    assert " venv " in asked and "--torch-backend=cu128 torch==" in asked
+    assert calls() == ""  # as speedrun.sh calls it
 
 
 def first_rows(file, count, folder):

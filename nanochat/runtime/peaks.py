@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+# A slice (MIG, or a virtual GPU such as A100-10C), a laptop's namesake, or a variant has another peak than the card.
+NOT_THE_WHOLE_CARD = r"MIG|\d+[CQ]|LAPTOP|D|TI"
+
 
 @dataclass(frozen=True)
 class GpuModel:
@@ -30,7 +33,13 @@ def known_gpus() -> tuple[GpuModel, ...]:
 
 
 def recognise_gpu(device_name: str) -> GpuModel | None:
-    """By the driver's name for it. A slice of a GPU, or a laptop's namesake, does not have the whole one's peak."""
-    if re.search(r"\b(MIG|Laptop)\b", device_name):
+    """By whole words of the driver's name for it, so a GH200 is no H200. The entry with the most words wins."""
+    words = _words(device_name)
+    if any(re.fullmatch(NOT_THE_WHOLE_CARD, word) for word in words):
         return None
-    return next((gpu for gpu in known_gpus() if re.search(rf"{gpu.name}(?!\d)", device_name)), None)  # not an A1000
+    fitting = [gpu for gpu in known_gpus() if _words(gpu.name) <= words]
+    return max(fitting, key=lambda gpu: len(_words(gpu.name)), default=None)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[A-Z0-9]+", name.upper()))
