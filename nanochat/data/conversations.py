@@ -11,10 +11,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nanochat.data import decoding
-from nanochat.data.formats import format_of, plain_name
-from nanochat.data.json_records import read_json
-from nanochat.data.parquet import open_parquet, read_rows
-from nanochat.data.tables import read_table
+from nanochat.data.formats import plain_name
+from nanochat.data.records import read_records
 from nanochat.runtime.errors import UserError, require
 from nanochat.tokenizer.chat import Conversation, Message, Part, check_turns
 
@@ -31,14 +29,13 @@ PART_TYPES: dict[str, Literal["text", "python", "python_output"]] = {
     "python_output": "python_output",
 }
 TURN_LISTS = ("messages", "conversations", "conversation")
-FIELDS = (*TURN_LISTS, "system", "instruction", "input", "context", "output", "response", "history")
 
 
 def read_conversations(path: Path) -> Iterator[Conversation]:
     require(path.exists(), f"{path} does not exist. Give --data a file of conversations.")
     require(path.is_file(), f"{path} is not a file. Give --data a .jsonl, .json or .parquet file.")
     found = False
-    for place, record in _records(path):
+    for place, record in read_records(path, (*TURN_LISTS, "instruction")):
         try:
             conversation = _conversation(record)
             check_turns(conversation)
@@ -49,20 +46,8 @@ def read_conversations(path: Path) -> Iterator[Conversation]:
     require(found, f"{path} holds no conversations. Give --data another file.")
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    format = format_of(path.name)
-    if format == "parquet":
-        with open_parquet(path) as file:
-            names = file.schema_arrow.names
-        rows = read_rows(path, [name for name in names if plain_name(name) in FIELDS] or names)
-        return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
-    read = read_table if format == "table" else read_json
-    records = read(path, decoding.detect_encoding(path), lambda key: plain_name(key) in (*TURN_LISTS, "instruction"))
-    return ((f"line {number}", record) for number, record in records)
-
-
 def _conversation(record: Any) -> Conversation:
-    fields = {"messages": record} if isinstance(record, list) else _fields(record, "the record")
+    fields = _fields(record, "the record")
     turns = _first_of(fields, *TURN_LISTS)
     if turns is not None:
         conversation = [_message(turn, f"message {n}") for n, turn in enumerate(_list(turns, "the messages"), 1)]

@@ -1,11 +1,9 @@
 """From a file's bytes to its characters, however it was compressed and encoded.
 
-Compression is told by the first bytes and never by the name. Line ends become "\\n". No byte is ever replaced
-or dropped: a file that fits none of the encodings we know is refused.
+Line ends become "\\n". No byte is ever replaced or dropped: a file whose encoding is in doubt is refused.
 """
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -13,24 +11,18 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
 from nanochat.runtime.console import first_line
-from nanochat.runtime.errors import UserError
+from nanochat.runtime.errors import UserError, require
 
 BLOCK = 1 << 20
 RECORD_LIMIT = 50_000_000  # characters in one row or JSON record: about fifteen times War and Peace
-BYTE_ORDER_MARKS = (  # the longer first, since one begins with another
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-CONTROL_CHARACTER = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
-# Accented letters and curly quotes in UTF-8. In Windows-1252 they would spell "Ã©" and "â€™", as nobody does.
-SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+CODE_PAGES = ("cp932", "gb18030", "cp949", "big5", "koi8-r", *(f"cp{number}" for number in range(1250, 1258)))
+UTF8_ACCENT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")  # "Ã©" or "â€™" in Windows-1252
 
 
 class NoText(UserError):
@@ -78,71 +70,36 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     with open_bytes(path) as stream:
         try:
             yield io.TextIOWrapper(stream, encoding)
-        except UnicodeError:
-            raise _undecodable(path, encoding) from None
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 30) : error.end + 10].decode(error.encoding, "replace")
+            raise UserError(
+                f"{path}: the bytes of {near!r} are not {encoding.upper()}. The file is damaged, mixes encodings, or "
+                "has another. Save it as UTF-8, or give --encoding."
+            ) from None
 
 
-def detect_encoding(path: Path) -> str:
-    with open_bytes(path) as stream:
-        head = stream.read(8192)
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each space and Latin letter.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(head) / 20):
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        if not _is_binary(head.decode(encoding, "replace")):
-            return encoding
-    if _is_binary(head.decode("latin-1")):
+def encoding_of(path: Path, given: str | None = None) -> str:
+    """Unicode announces itself. Code pages can only be guessed, so we take just one on trust, Windows-1252."""
+    import chardet
+
+    with open_bytes(path) as stream:  # the evidence is at the first accent, which we seek for 512 MB
+        blocks = iter(lambda: stream.read(8192), b"")
+        head = next(blocks, b"")
+        accented = (block for block in chain([head], islice(blocks, 2**16)) if not block.isascii())
+        sample = b"".join(islice(accented, 1))
+        sample = sample + next(blocks, b"") if sample else head
+    plain = sample.replace(b"\x1b", b" ")  # a terminal's colours are no sign of binary data
+    guess = chardet.detect(plain, include_encodings=("ascii", *UNICODE, *CODE_PAGES), compat_names=False)["encoding"]
+    if guess in UNICODE:
+        return guess  # whatever was given, since a folder may hold both kinds
+    if given or guess == "ascii":
+        return given or "utf-8"
+    if guess is None:
         raise NoText(path, "holds binary data", "Save it as plain text.")
-    return "utf-8" if _is_utf8(path) else _legacy_encoding(path)
-
-
-def _is_binary(text: str) -> bool:
-    return len(CONTROL_CHARACTER.findall(text)) > max(1, len(text) / 25)
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with open_bytes(path) as stream:
-        while block := stream.read(BLOCK):
-            yield block
-
-
-def _is_utf8(path: Path) -> bool:
-    """Reads to the end, since the only accent may be on the last page."""
-    try:
-        for _ in codecs.iterdecode(_blocks(path), "utf-8"):
-            pass
-    except UnicodeError:
-        return False
-    return True
-
-
-def _legacy_encoding(path: Path) -> str:
-    """Almost any bytes decode as Windows-1252, so look for signs that they were not meant to."""
-    accents = clustered = as_utf8 = 0
-    for block in _blocks(path):
-        if SURELY_UTF8.search(block):
-            raise _undecodable(path, "utf-8")
-        runs = re.findall(rb"[\x80-\xff]+", block)
-        accents += sum(map(len, runs))
-        clustered += sum(len(run) for run in runs if len(set(run)) > 3)
-        as_utf8 += sum(len(run.decode("utf-8", "ignore").encode()) for run in runs)
-    # Western accents stand alone among plain letters. Russian, Greek or Japanese fill whole words.
-    if clustered > accents / 3 or as_utf8 > accents * 0.8:
-        raise _undecodable(path, "utf-8")
-    return "cp1252"
-
-
-def _undecodable(path: Path, encoding: str) -> UserError:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for block in _blocks(path):
-            line += decoder.decode(block).count("\n")
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].decode(encoding, "replace").count("\n")
-    return UserError(
-        f"{path}, line {line}: the bytes are not {encoding.removesuffix('-sig').upper()}. The file is "
-        "damaged, mixes encodings, or has one that cannot be recognised. Save it as UTF-8."
+    require(not UTF8_ACCENT.search(sample), f"{path} mixes UTF-8 with bytes that are not. Save it as UTF-8.")
+    require(
+        sample.decode(guess, "replace") == sample.decode("cp1252", "replace"),
+        f"{path} is not UTF-8, and may be {guess}. If so, give --encoding {guess}; or else its real encoding, "
+        "such as cp1252 for Western European text.",
     )
+    return "cp1252"

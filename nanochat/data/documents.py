@@ -10,9 +10,8 @@ from typing import Any
 from nanochat.data import decoding
 from nanochat.data.decoding import NoText
 from nanochat.data.formats import Format, plain_name
-from nanochat.data.json_records import read_json
 from nanochat.data.parquet import open_parquet, read_rows
-from nanochat.data.tables import read_table
+from nanochat.data.records import read_records
 from nanochat.runtime.errors import UserError, require
 
 DOCUMENT_LIMIT = 1_000_000  # characters; a longer text is cut into pieces
@@ -22,18 +21,20 @@ SAMPLE_RECORDS = 100
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # half an emoji, which JSON can hold and UTF-8 cannot
 
 Remarks = Counter[str]  # what a user should know about a file, and how often it happened
-Records = Iterator[tuple[int, Any]]  # each with its line or row
+Records = Iterator[tuple[str, dict[str, Any]]]  # each with its line or row
 
 
-def documents_in(path: Path, format: Format, column: str | None, remarks: Remarks) -> Iterator[str]:
+def documents_in(
+    path: Path, format: Format, column: str | None, remarks: Remarks, encoding: str | None = None
+) -> Iterator[str]:
     if path.stat().st_size == 0:
         raise NoText(path, "is empty", "Copy it again, or move it away.")
     if format == "parquet":
-        yield from _texts(path, "row", _parquet_records(path, column), column, remarks)
+        yield from _texts(path, _parquet_records(path, column), column, remarks)
         return
-    encoding = decoding.detect_encoding(path)
-    if encoding == "cp1252":
-        remarks["files read as Windows-1252"] += 1
+    given, encoding = encoding, decoding.encoding_of(path, encoding)
+    if encoding == "cp1252" and not given:
+        remarks["files read as Windows-1252 (--encoding names another)"] += 1
     if format == "text":
         with decoding.open_text(path, encoding) as stream:
             first = stream.read(DOCUMENT_LIMIT + 1)
@@ -41,10 +42,8 @@ def documents_in(path: Path, format: Format, column: str | None, remarks: Remark
                 raise NoText(path, "is empty", "Copy it again, or move it away.")
             yield from _within_limit(first, iter(lambda: stream.read(decoding.BLOCK), ""), remarks)
         return
-    wanted = LIKELY_COLUMNS if column is None else (plain_name(column),)
-    read = read_json if format == "json" else read_table
-    records = read(path, encoding, lambda name: plain_name(name) in wanted)
-    yield from _texts(path, "line", records, column, remarks)
+    records = read_records(path, LIKELY_COLUMNS if column is None else [column], encoding, format=format)
+    yield from _texts(path, records, column, remarks)
 
 
 def boundary(text: str, low: int, high: int) -> int:
@@ -82,31 +81,30 @@ def _parquet_records(path: Path, column: str | None) -> Records:
     likely = [name for name, kind in kinds.items() if "string" in kind or plain_name(name) in LIKELY_COLUMNS]
     if not named and not likely:
         raise _no_text_column(path, column, kinds)
-    return enumerate(read_rows(path, named or likely), start=1)
+    return ((f"row {number}", row) for number, row in enumerate(read_rows(path, named or likely), start=1))
 
 
-def _texts(path: Path, unit: str, records: Records, column: str | None, remarks: Remarks) -> Iterator[str]:
+def _texts(path: Path, records: Records, column: str | None, remarks: Remarks) -> Iterator[str]:
     sample = _sample(records)
     if not sample:
         raise NoText(path, "holds no records", "Copy it again, or move it away.")
-    objects = [record for _, record in sample if isinstance(record, dict)]
-    name = _choose_column(path, objects, column) if objects else column or "text"
+    name = _choose_column(path, [record for _, record in sample], column)
     if column is None and plain_name(name) != "text":
         remarks[f"files whose text was taken from the column {name.strip()!r}"] += 1
-    if len(sample) == len(objects) == 1 and isinstance(cells := objects[0][name], dict | list):
+    if len(sample) == 1 and isinstance(cells := sample[0][1][name], dict | list):
         # One object of columns, as pandas saves a table.
-        sample = [(sample[0][0], cell) for cell in (cells.values() if isinstance(cells, dict) else cells)]
+        sample = [(sample[0][0], {name: cell}) for cell in (cells.values() if isinstance(cells, dict) else cells)]
         require(
-            all(cell is None or isinstance(cell, str) for _, cell in sample),
+            all(isinstance(record[name], str | None) for _, record in sample),
             f"{path}: {name!r} holds more than text. Name a column of text with --text-column.",
         )
-    for number, record in chain(sample, records):
+    for place, record in chain(sample, records):
         try:
             text = _text_of(record, name, guessed=column is None)
         except ValueError as error:
-            raise UserError(f"{path}, {unit} {number}: {error}.") from None
+            raise UserError(f"{path}, {place}: {error}.") from None
         if len(text) > decoding.RECORD_LIMIT:
-            raise decoding.too_large(f"{path}, {unit} {number}")
+            raise decoding.too_large(f"{path}, {place}")
         if not text or text.isspace():
             remarks["records skipped because they have no text"] += 1
             continue
@@ -119,13 +117,12 @@ def _texts(path: Path, unit: str, records: Records, column: str | None, remarks:
         yield from _within_limit(text, (), remarks)
 
 
-def _sample(records: Records) -> list[tuple[int, Any]]:
+def _sample(records: Records) -> list[tuple[str, dict[str, Any]]]:
     """The first records: enough to tell which column is the text, and few if they are long."""
     sample, length = [], 0
-    for number, record in islice(records, SAMPLE_RECORDS):
-        sample.append((number, record))
-        values = record.values() if isinstance(record, dict) else [record]
-        length += sum(len(value) for value in values if isinstance(value, str | bytes))
+    for place, record in islice(records, SAMPLE_RECORDS):
+        sample.append((place, record))
+        length += sum(len(value) for value in record.values() if isinstance(value, str | bytes))
         if length > DOCUMENT_LIMIT and len(sample) > 1:
             break
     return sample
@@ -163,9 +160,8 @@ def _is_prose(cells: list[Any]) -> bool:
     return words > (3 if len(cells) > 1 else 20) * len(texts)
 
 
-def _text_of(record: Any, name: str, guessed: bool) -> str:
-    value = record
-    if isinstance(record, dict) and (value := record.get(name)) is None and name not in record:
+def _text_of(record: dict[str, Any], name: str, guessed: bool) -> str:
+    if (value := record.get(name)) is None and name not in record:
         fields = {plain_name(key): cell for key, cell in record.items()}
         value = fields.get(plain_name(name))
         other = next((key for key in LIKELY_COLUMNS if fields.get(key)), None)
@@ -180,8 +176,6 @@ def _text_of(record: Any, name: str, guessed: bool) -> str:
             return value.decode()
         except UnicodeError:
             raise ValueError(f"{name!r} holds bytes that are not UTF-8. Name another --text-column") from None
-    if value is record:
-        raise ValueError(f"the record is {type(value).__name__}, not text or an object. Mend or remove it")
     if type(value) in (int, float):  # a text such as 1984, which a converter took for a number
         return str(value)
     raise ValueError(f"{name!r} holds a {type(value).__name__}, not text. Mend it, or name another --text-column")

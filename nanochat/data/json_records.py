@@ -1,157 +1,132 @@
-"""The records of a JSON file, one at a time, each with its line.
+"""JSON lines, an array, or an array inside an object such as `{"data": [...]}`, under either extension.
 
-One reader serves JSON lines, an array, and an array inside an object such as `{"data": [...]}`, because
-people save each of them under either extension. We step over the outer brackets and commas ourselves, and
-hand each record to the standard parser.
+The standard parser reads a line or a small file, and ijson streams a large one.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from nanochat.data import decoding
 from nanochat.data.formats import extension
+from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import UserError, require
 
+SMALL_FILE = 1_000_000  # characters
 # Between records. A byte-order mark lands here when files are joined, and Ctrl-Z ends some DOS files.
 FILLER = re.compile(r"[\s,\ufeff\x1a\x1e]*")
-INCOMPLETE = object()
+PARSER = json.JSONDecoder(strict=False)  # a raw tab inside a string can mean only one thing
+# What Python writes and ijson refuses: NaN for a missing value, and half an emoji.
+NAN = re.compile(r'"(?<=\w"):\s*NaN')
+HALF_A_PAIR = re.compile(r"\\(?<!\\\\)(?:ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\)ud[c-f]..)", re.IGNORECASE)
+
+IsField = Callable[[str], bool]
 
 
-def read_json(path: Path, encoding: str, is_field: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
-    """`is_field` knows the keys of a record, which tells a lone record from an object that wraps many."""
+def read_json(path: Path, encoding: str, is_field: IsField) -> Iterator[tuple[str, Any]]:
+    """Yields a ValueError in place of a line that is malformed."""
     with decoding.open_text(path, encoding) as stream:
-        cursor = _Cursor(stream, path)
-        # An object this long is taken for a wrapper and walked through, unless the name promises records.
-        longest = 4 * decoding.BLOCK if extension(path.name) == ".json" else decoding.RECORD_LIMIT
-        if cursor.peek() == "{" and cursor.is_wrapper(is_field, longest):
-            yield from _unwrap(cursor, is_field)
-        while opener := cursor.peek():
-            if opener == "[":
-                yield from _elements(cursor)
-            else:
-                yield cursor.line, cursor.take_value()
+        top = stream.read(SMALL_FILE)
+    first, _, rest = top.lstrip().partition("\n")
+    if extension(path.name) != ".json" and first.startswith('{"') and (rest[:2] == '{"' or len(first) == SMALL_FILE):
+        has_lines = True  # even if the first is malformed or very long
+    else:
+        has_lines = bool(rest.strip()) and not isinstance(next(_line_values(first), None), ValueError)
+    if not has_lines and len(top) < SMALL_FILE:
+        return _whole(path, top, is_field)
+    return _lines(path, encoding) if has_lines else _streamed(path, encoding, top.lstrip()[:1] == "[", is_field)
 
 
-def _elements(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
-    cursor.take("[")
-    while cursor.peek() not in ("]", ""):
-        yield cursor.line, cursor.take_value()
-    cursor.take("]")
+def _values(text: str) -> list[Any]:
+    """The values that follow each other in the text, with arrays spread out."""
+    values, at = [], 0
+    while (gap := FILLER.match(text, at)) and gap.end() < len(text):
+        value, at = PARSER.raw_decode(text, gap.end())
+        values += value if isinstance(value, list) else [value]
+    return values
 
 
-def _unwrap(cursor: "_Cursor", is_field: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
-    """Walks an object key by key: the elements of its list of objects or, if it has none, itself."""
-    line, others, list_key = cursor.line, dict[str, Any](), None
-    held = 0
-    cursor.take("{")
-    while cursor.peek() == '"':
-        key = cursor.take_value()
-        cursor.take(":")
-        if cursor.peek() == "[" and cursor.opens_objects() and not any(map(is_field, [key, *others])):
-            require(
-                list_key is None, f"{cursor.path} holds two lists of records, {list_key!r} and {key!r}. Keep only one."
-            )
-            list_key = key
-            yield from _elements(cursor)
-        else:
-            start = cursor.offset
-            others[key] = cursor.take_value()
-            held += len(key) + cursor.offset - start
-            if held > decoding.RECORD_LIMIT:
-                raise decoding.too_large(f"{cursor.path}, line {line}")
-    cursor.take("}")
-    if list_key is None:
-        yield line, others
-    elif cursor.peek() or any(map(is_field, others)):
-        raise UserError(
-            f"{cursor.path}, line {line}: this object may be one record, or hold many in {list_key!r}. "
-            "Save one record a line, in a .jsonl file."
-        )
+def _invalid(error: Exception) -> str:
+    reason = getattr(error, "msg", "nested too deeply, or a huge number").lower()
+    return f"this is not valid JSON ({re.sub('( starting)? at$', '', reason)})"
 
 
-class _Cursor:
-    """A place in a stream of text, of which only the part near that place is in memory."""
+def _line_values(line: str) -> Iterator[Any]:
+    try:
+        yield from _values(line)
+    except (ValueError, RecursionError) as error:
+        yield ValueError(_invalid(error))
 
-    def __init__(self, stream: IO[str], path: Path) -> None:
-        self.path, self.line, self.offset = path, 1, 0
-        self._stream, self._text, self._at = stream, "", 0
-        self._parser = json.JSONDecoder(strict=False)  # a raw tab inside a string can mean only one thing
 
-    def peek(self) -> str:
-        """The next character that matters, or "" at the end."""
-        while True:
-            self._advance(self._after_filler(self._at))
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+def _lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    with decoding.open_text(path, encoding) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(decoding.RECORD_LIMIT + 1), ""), start=1):
+            if len(line) > decoding.RECORD_LIMIT:
+                raise decoding.too_large(f"{path}, line {number}")
+            yield from ((f"line {number}", value) for value in _line_values(line))
 
-    def take(self, expected: str) -> None:
-        if self.peek() != expected:
-            raise self._invalid(f"expecting {expected!r}" if self.peek() else "the file ends too soon")
-        self._advance(self._at + 1)
 
-    def take_value(self) -> Any:
-        self.peek()
-        value, end = self._parse(decoding.RECORD_LIMIT)
-        if value is INCOMPLETE or end - self._at > decoding.RECORD_LIMIT:
-            raise decoding.too_large(f"{self.path}, line {self.line}")
-        self._advance(end)
-        return value
+def _whole(path: Path, text: str, is_field: IsField) -> Iterator[tuple[str, Any]]:
+    try:
+        values = _values(re.sub(r",(?=\s*\][\s}]*\Z)", " ", text))  # people leave a comma after the last record
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}, line {getattr(error, 'lineno', 1)}: {_invalid(error)}. Mend it.") from None
+    if len(values) == 1 and isinstance(values[0], dict) and not any(map(is_field, values[0])):
+        lists = [key for key, item in values[0].items() if item and isinstance(item, list) and type(item[0]) is dict]
+        values = values[0][_only(path, lists)] if lists else values
+    return ((f"record {number}", value) for number, value in enumerate(values, start=1))
 
-    def is_wrapper(self, is_field: Callable[[str], bool], longest: int) -> bool:
-        """Whether the object here may be the whole file and no record itself."""
-        value, end = self._parse(longest)
-        if value is INCOMPLETE:
-            return True
-        length = end - self._at
-        self._read_more()
-        return self._after_filler(self._at + length) == len(self._text) and not any(map(is_field, value))
 
-    def opens_objects(self) -> bool:
-        if len(self._text) - self._at < 1000:
-            self._read_more()
-        return self._text.startswith("{", self._after_filler(self._at + 1))
+def _streamed(path: Path, encoding: str, is_array: bool, is_field: IsField) -> Iterator[tuple[str, Any]]:
+    import ijson
 
-    def _parse(self, limit: int) -> tuple[Any, int]:
-        while True:
-            problem = None
-            try:
-                value, end = self._parser.raw_decode(self._text, self._at)
-                if end < len(self._text) - 4 or isinstance(value, dict | list | str):  # a number might go on
-                    return value, end
-            except json.JSONDecodeError as error:
-                line = self.line + self._text.count("\n", self._at, error.pos)
-                reason = error.msg.removesuffix(" starting at").removesuffix(" at").lower()
-                problem = self._invalid(reason + (f" on line {line}" if line > self.line else ""))
-                if error.pos < len(self._text) - 16 and not error.msg.startswith("Unterminated"):
-                    raise problem from None  # more text would not mend it
-            except (RecursionError, ValueError):
-                raise self._invalid("it is nested too deeply, or holds a huge number") from None
-            if len(self._text) - self._at > limit:
-                return INCOMPLETE, self._at
-            length = 0 if problem else end - self._at
-            if not self._read_more():
-                if problem:
-                    raise problem
-                return value, self._at + length
+    lists: list[str] = []
 
-    def _read_more(self) -> bool:
-        """Doubles what we hold, so that a long record is parsed only a few times."""
-        rest = self._text[self._at :]
-        more = self._stream.read(max(decoding.BLOCK, min(len(rest), decoding.RECORD_LIMIT + 1 - len(rest))))
-        self._text, self._at = rest + more, 0
-        return bool(more)
+    def watched(events: Iterator[Any]) -> Iterator[Any]:
+        """Notes the outer object's list of records."""
+        for event in events:
+            if prefix not in ("", "item") and event[1] == "start_map" and event[0].partition(".")[2] == "item":
+                lists[:] = [_only(path, list(dict.fromkeys([*lists, event[0].removesuffix(".item")])))]
+            yield event
 
-    def _after_filler(self, start: int) -> int:
-        match = FILLER.match(self._text, start)
-        return match.end() if match else start
+    with decoding.open_text(path, encoding) as stream:
+        source, opening, prefix = _Feed(path, stream), [], "item" if is_array else None
+        events = watched(ijson.parse(source, multiple_values=True, use_float=True, buf_size=decoding.BLOCK))
+        try:
+            while prefix is None:  # until we see whether the outer object is a record or holds many
+                opening.append(event := next(events))
+                if lists or event[:2] == ("", "end_map") or (event[:2] == ("", "map_key") and is_field(event[2])):
+                    prefix = f"{lists[0]}.item" if lists else ""
+            for number, value in enumerate(ijson.items(chain(opening, events), prefix), start=1):
+                source.length = 0
+                yield f"record {number}", value
+        except (ijson.JSONError, StopIteration) as error:
+            raise UserError(f"{path} is not valid JSON ({first_line(error)}). Save one record a line.") from None
 
-    def _advance(self, end: int) -> None:
-        self.line += self._text.count("\n", self._at, end)
-        self.offset += end - self._at
-        self._at = end
 
-    def _invalid(self, reason: str) -> UserError:
-        return UserError(f"{self.path}, line {self.line}: this is not valid JSON ({reason}). Mend or remove it.")
+class _Feed:
+    """Text as the strict UTF-8 JSON that ijson reads. It stops a record that would fill the memory."""
+
+    def __init__(self, path: Path, stream: IO[str]) -> None:
+        self.path, self.stream, self.length, self.rest = path, stream, 0, ""
+
+    def read(self, size: int) -> bytes:
+        text = ""
+        while size and not text:
+            if self.length > decoding.RECORD_LIMIT:
+                raise decoding.too_large(str(self.path))
+            block = self.stream.read(size)
+            self.length += len(block)
+            end = len(self.rest) + block.rfind(",") + 1 if "," in block or not block else 0  # no pattern spans a comma
+            text, self.rest = (self.rest + block)[:end], (self.rest + block)[end:]
+            if not block:
+                break
+        return HALF_A_PAIR.sub(r"\\ufffd", NAN.sub('":null', text)).encode()
+
+
+def _only(path: Path, lists: list[str]) -> str:
+    require(len(lists) == 1, f"{path} holds several lists of records, {' and '.join(map(repr, lists))}. Keep one.")
+    return lists[0]

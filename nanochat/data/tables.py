@@ -1,156 +1,105 @@
-"""The rows of a CSV or TSV file, as spreadsheets save them.
-
-Neither the separator nor the place of the header is declared. So we read the top of the file with each likely
-separator, look for a header in each reading, and keep the reading in which the rows fit the header best.
-"""
+"""The rows of a CSV or TSV file, as spreadsheets save them: perhaps with titles above the header."""
 
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import IO, Any
+from statistics import mode
+from typing import Any
 
 from nanochat.data import decoding
 from nanochat.data.formats import extension
 from nanochat.runtime.errors import UserError, require
 
-SEPARATORS = ",\t;|"
-SAMPLE_ROWS = 200
-TITLE_ROWS = 20  # the most that may stand above the header
+TITLE_ROWS = 20  # the header is among this many
+NO_SEPARATOR = "\x1f"
+NOT_A_NAME = re.compile(r"^[\d\s.,:/+-]+$|[.!]$|\n|.{41}|(\S+ +){4}\S")  # a number, a date or a sentence
 
 
-@dataclass(frozen=True)
-class _Reading:
-    separator: str
-    header_index: int  # among the rows that are not blank
-    padded: bool  # a space follows each separator
-    merit: tuple[bool, bool, float]
-
-
-def read_table(path: Path, encoding: str, is_field: Callable[[str], bool]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields each row's first line and its cells by column. `is_field` knows the likely names of columns."""
-    csv.field_size_limit(decoding.RECORD_LIMIT)
+def read_table(path: Path, encoding: str, is_field: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """Yields each row's first line and its cells by column, or a ValueError if it has too many."""
+    csv.field_size_limit(2**31 - 1)  # `_rows` keeps our own limit
     with decoding.open_text(path, encoding) as stream:
         top = stream.read(decoding.BLOCK)
     if not top.strip():
         return
-    if len(top) == decoding.BLOCK and "\n" not in top:
-        raise decoding.too_large(f"{path}, line 1")
-    is_tsv = extension(path.name) == ".tsv"
-    separators = sorted(SEPARATORS, key=lambda separator: (separator == "\t") != is_tsv)  # the first wins a tie
-    readings = [reading for separator in separators if (reading := _try_reading(top, separator, is_field))]
-    require(readings, f"{path} has no header. Add a first row that names the columns, one of them `text`.")
-    best = max(readings, key=lambda reading: reading.merit)
-    dialect: dict[str, Any] = {"delimiter": best.separator, "skipinitialspace": best.padded}
-    if is_tsv and best.separator == "\t" and not _has_sound_quotes(path, encoding, dialect):
+    dialect: dict[str, Any] = {"delimiter": _separator(top, is_field)}
+    rows = list(islice((row for row in csv.reader(io.StringIO(top), **dialect) if "".join(row).strip()), 200))
+    skip = _header_index(path, rows, is_field)
+    header = rows[skip]
+    if len(header) == 1:
+        dialect["delimiter"] = NO_SEPARATOR
+    dialect["skipinitialspace"] = all(any(cell[:1] == " " for cell in row[1:]) for row in rows[skip : skip + 2])
+    if extension(path.name) == ".tsv" and any(row is None for _, row in _rows(path, encoding, dialect, skip)):
         dialect["quoting"] = csv.QUOTE_NONE  # many TSV files quote nothing, and a cell may begin with speech
 
-    rows = _rows(path, encoding, dialect, best.header_index)
-    _, header = next(rows, (0, []))
-    # A repeated name gets a space, so that it stays a column of its own and is seen to be a rival.
-    names = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
-    for line, row in rows:
-        if row == header and len(row) > 1:  # files joined end to end
-            continue
-        if row == ["```"] and top.startswith("```"):  # copied from a chat, with its fence
-            continue
-        require(
-            not "".join(row[len(names) :]).strip(),
-            f"{path}, line {line}: the row has {len(row)} cells and the header {len(names)}. "
-            f"Put quotes around a cell that holds {best.separator!r}.",
-        )
-        require(
-            len(row) == len(names) or "quoting" not in dialect,
-            f"{path}, line {line}: the row is too short, and quotes in the file do not pair up. Mend either.",
-        )
-        yield line, dict(zip(names, row, strict=False))
+    names: list[str] = []
+    for line, row in _rows(path, encoding, dialect, skip):
+        if row is None or ("quoting" in dialect and len(row) < len(names)):
+            raise UserError(f'{path}, line {line}: the quotes do not pair up. In a quoted cell, write each " twice.')
+        if not names:  # a repeated name gets a space, so that it stays a column of its own
+            header, names = row, [name + " " * row[:index].count(name) for index, name in enumerate(row)]
+        elif "".join(row[len(names) :]).strip():
+            problem = f"the row has {len(row)} cells and the header {len(names)}"
+            yield f"line {line}", ValueError(f"{problem} (a cell that holds {dialect['delimiter']!r} needs quotes)")
+        elif (row != header or len(row) == 1) and not (row == ["```"] and top.startswith("```")):
+            yield f"line {line}", dict(zip(names, row, strict=False))  # not a joined file's header, or a chat's fence
 
 
-def _rows(path: Path, encoding: str, dialect: dict[str, Any], skip: int) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, but for the first `skip`."""
+def _separator(top: str, is_field: Callable[[str], bool]) -> str:
+    """The sniffer is shown only a line of names, since prose is full of commas and semicolons."""
+    lines = takewhile(lambda line: line.count('"') % 2 == 0, filter(str.strip, top.split("\n")))
+    cells = {line: [cell.strip(' "') for cell in re.split("[,;\t|]", line)] for line in islice(lines, TITLE_ROWS)}
+
+    def likeness(line: str) -> tuple[bool, bool, int]:
+        are_names = not any(map(NOT_A_NAME.search, cells[line]))
+        return any(map(is_field, cells[line])), are_names, len(re.findall(r"[,;\t|]\S", line))
+
+    try:
+        return csv.Sniffer().sniff(max(cells, key=likeness, default="")[:2000], ",;\t|").delimiter
+    except csv.Error:  # one column
+        return NO_SEPARATOR
+
+
+def _header_index(path: Path, rows: list[list[str]], is_field: Callable[[str], bool]) -> int:
+    """The first full row that names a known column; or else the first full row, if it does not look like data."""
+    width = mode(map(len, reversed(rows))) if rows else 0
+    top = list(enumerate(rows[:TITLE_ROWS]))
+    labels = [index for index, row in top if not any(NOT_A_NAME.search(cell.strip()) for cell in row)]
+    named = [index for index, row in top if any(is_field(cell.strip(' "')) for cell in row)]
+    full = [index for index, row in top if len(row) >= width and sum(map(bool, row)) >= min(width, 2)]
+    unnamed = [index for index in full[:1] if width > 1 or len(rows[index][0].split()) == 1]
+    choices = [i for i in named if i in full and i in labels] or [i for i in unnamed + named if i in labels] or named
+    require(
+        choices,
+        f"{path} seems to have no header. Add a first row that names the columns, or give its name to --text-column.",
+    )
+    return choices[0]
+
+
+def _rows(path: Path, encoding: str, dialect: dict[str, Any], skip: int) -> Iterator[tuple[int, list[str] | None]]:
+    """The rows that are not blank, but for the first `skip`. None marks quotes that do not pair up."""
     line, length = 1, 0
 
-    def lines(stream: IO[str]) -> Iterator[str]:
+    def lines() -> Iterator[str]:
         nonlocal length
-        while text := stream.readline(decoding.RECORD_LIMIT + 1):
-            length += len(text)
-            if length > decoding.RECORD_LIMIT:
-                raise decoding.too_large(f"{path}, line {line}")
-            if text != "\x1a":  # Ctrl-Z ends some DOS files
-                yield text
+        with decoding.open_text(path, encoding) as stream:
+            while text := stream.readline(decoding.RECORD_LIMIT + 1):
+                length += len(text)
+                if length > decoding.RECORD_LIMIT:
+                    raise decoding.too_large(f"{path}, line {line}")
+                if text != "\x1a":  # Ctrl-Z ends some DOS files
+                    yield text
 
-    with decoding.open_text(path, encoding) as stream:
-        source = lines(stream)
-        titles = csv.reader(source, **dialect)  # a title need not keep the rules
-        for _ in islice(filter(_has_content, titles), skip):
-            pass
-        reader = csv.reader(source, strict=True, **dialect)
-        line += titles.line_num
-        try:
-            for row in reader:
-                if _has_content(row):
-                    yield line, row
-                line, length = titles.line_num + reader.line_num + 1, 0
-        except csv.Error as error:
-            raise _BadQuotes(
-                f'{path}, line {line}: the quotes do not pair up ({error}). Inside a quoted cell, write each " twice.'
-            ) from None
-
-
-class _BadQuotes(UserError):
-    pass
-
-
-def _has_sound_quotes(path: Path, encoding: str, dialect: dict[str, Any]) -> bool:
+    titles = csv.reader(source := lines(), **dialect)  # a title need not keep the rules
+    list(islice((row for row in titles if "".join(row).strip()), skip))
+    reader, line = csv.reader(source, strict=True, **dialect), 1 + titles.line_num
     try:
-        for _ in _rows(path, encoding, dialect, skip=0):
-            pass
-    except _BadQuotes:
-        return False
-    return True
-
-
-def _has_content(row: list[str]) -> bool:
-    return any(cell and not cell.isspace() for cell in row)
-
-
-def _try_reading(top: str, separator: str, is_field: Callable[[str], bool]) -> _Reading | None:
-    rows: list[list[str]] = []
-    with suppress(csv.Error):
-        rows += islice(filter(_has_content, csv.reader(io.StringIO(top), delimiter=separator)), SAMPLE_ROWS)
-    index = _find_header(rows, lambda cell: is_field(cell.strip(' "')))
-    if index is None:
-        return None
-    header, body = rows[index], rows[index + 1 :]
-    named = any(is_field(cell.strip(' "')) for cell in header)
-    fit = sum(len(row) == len(header) for row in body) / max(1, len(body))
-    # Cells that must have been quoted tell nothing of the spaces around them.
-    bare = [cell for row in body for cell in row[1:] if cell and not {separator, '"', "\n"} & set(cell)]
-    spaced = sum(cell.startswith(" ") for cell in bare) > 0.8 * len(bare)
-    padded = spaced and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    return _Reading(separator, index, padded, (named, len(header) > 1, fit))
-
-
-def _find_header(rows: list[list[str]], is_field: Callable[[str], bool]) -> int | None:
-    if not rows:
-        return None
-    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
-    top = list(enumerate(rows[:TITLE_ROWS]))
-    labels = [index for index, row in top if all(map(_could_be_a_name, row))]
-    named = [index for index, row in top if any(map(is_field, row))]
-    # A title that happens to read "Text" stands alone in its row.
-    named = [index for index in named if width == 1 or _has_content(rows[index][1:])] or named
-    full = [index for index in labels if len(rows[index]) >= width and all(rows[index][1:width])]
-    if width == 1:  # any short text would pass for a name
-        full = [index for index in full if index == 0 and len(rows[0]) == 1 and len(rows[0][0].split()) == 1]
-    return min(set(named) & set(full) or set(named) & set(labels) or {*named, *full}, default=None)
-
-
-def _could_be_a_name(cell: str) -> bool:
-    cell = cell.strip()
-    return len(cell) <= 40 and not re.search(r"^[\d\s.,:/+-]+$|\n|[.!]$", cell)
+        for row in reader:
+            if "".join(row).strip():
+                yield line, row
+            line, length = titles.line_num + reader.line_num + 1, 0
+    except csv.Error:
+        yield line, None

@@ -18,7 +18,7 @@ def say(message: str) -> None:
     """Tell the user something, once however many ranks run."""
     if is_main_process():
         with suppress(OSError):  # a dead terminal or pipe must not take the run with it
-            print(message, file=sys.stderr, flush=True)
+            print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         columns = title_column, BarColumn(12), MofNCompleteColumn(), detail_column
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
             task = bar.add_task("", total=total, completed=done, t=title, d="")
-            yield lambda done, detail: bar.update(task, completed=done, d=detail)
+            yield lambda done, detail: bar.update(task, completed=done, d=printable(detail))
         return
 
     next_line = 0.0

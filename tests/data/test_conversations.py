@@ -66,7 +66,7 @@ def test_one_record_with_a_tool_call(tmp_path):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'image_url'"),
         ({"instruction": "Go"}, "`output` is missing"),
         ({"text": "plain"}, "needs `messages`.*has text"),
-        (7, "not an object"),
+        (7, "must be a list"),
     ],
 )
 def test_a_malformed_record_is_named_by_its_line(tmp_path, record, cause):
@@ -76,8 +76,7 @@ def test_a_malformed_record_is_named_by_its_line(tmp_path, record, cause):
 
 def test_places_in_arrays_and_parquet(tmp_path):
     text = json.dumps([{"messages": CHAT}, {"bad": 1}], indent=1)
-    line = text.splitlines().index('  "bad": 1')  # the brace is on the line before
-    with pytest.raises(UserError, match=f"line {line}:"):
+    with pytest.raises(UserError, match="record 2:"):
         read(tmp_path, "a.json", text)
     with pytest.raises(UserError, match=r"a\.parquet, row 2:"):
         read(tmp_path, "a.parquet", parquet(messages=[CHAT, CHAT[:2]]))

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanochat.data import decoding, documents
+from nanochat.data import decoding, documents, json_records
 from nanochat.data.documents import Remarks, documents_in
 from nanochat.data.formats import format_of
 from nanochat.runtime.errors import UserError
@@ -27,6 +27,7 @@ TEXTS = [
     "Der Fuß“ ist schön, größer als | üblich",
 ]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+POLISH = "Wczoraj byłem w Łodzi, gdzie zjadłem śniadanie z przyjaciółmi."
 BOOK = "\n\n".join(TEXTS)
 
 
@@ -41,9 +42,9 @@ def zstd(data):
     return pyarrow.compress(data, "zstd", asbytes=True)
 
 
-def read(tmp_path, name, contents, column=None):
+def read(tmp_path, name, contents, column=None, encoding=None):
     path = write_files(tmp_path, {name: contents}) / name
-    return list(documents_in(path, format_of(name), column, Remarks()))
+    return list(documents_in(path, format_of(name), column, Remarks(), encoding))
 
 
 CLEAN = {
@@ -143,7 +144,7 @@ REFUSED = {
     "twice.parquet": (parquet(text=["a"], Text=["b"]), "several columns"),
     "drift.jsonl": (json_lines([{"text": "a"}, {"content": "b"}]), "line 2: .*'content'"),
     "broken.jsonl": ('{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: .*not valid JSON"),
-    "short.json": ('[{"text": "a"},\n{"text": "b"}', "ends too soon"),
+    "short.json": ('[{"text": "a"},\n{"text": "b"}', "line 2: .*not valid JSON"),
     "deep.json": ("[" * 100_000, "nested too deeply"),
     "list.jsonl": (json_lines([{"text": "a"}, {"text": ["b"]}]), "line 2: 'text' holds a list"),
     "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "'train' and 'test'"),
@@ -151,9 +152,11 @@ REFUSED = {
     "ragged.csv": ("id,text\n1,a\n2,b, and c\n3,d\n", "line 3: the row has 3 cells"),
     "open quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: the quotes"),
     "headless.csv": ("1,It begins at once.\n2,And goes on.\n", "no header"),
-    "mixed.txt": ("café\n".encode() + "café\n".encode("cp1252"), "line 2: .*not UTF-8"),
-    "russian.txt": ("Всё смешалось в доме".encode("cp1251"), "Save it as UTF-8"),
-    "japanese.txt": ("吾輩は猫である".encode("shift_jis"), "Save it as UTF-8"),
+    "no header.csv": ("home,The kettle is on again\nwork,The meeting moved to noon\n", "no header"),
+    "polish.txt": (POLISH.encode("cp1250"), "--encoding cp1250"),
+    "mixed.txt": ("café\n".encode() + "café\n".encode("cp1252"), "mixes UTF-8"),
+    "russian.txt": ("Всё смешалось в доме".encode("cp1251"), "--encoding cp1251"),
+    "japanese.txt": ("吾輩は猫である".encode("shift_jis"), "--encoding cp932"),
     "odd.txt": ("text".encode("utf-16")[:-1], "not UTF-16"),
     "binary.txt": (bytes(range(256)), "binary"),
     "empty.txt": (" \n", "is empty"),
@@ -170,22 +173,47 @@ def test_a_message_names_the_file_and_the_cause(tmp_path, name):
         read(tmp_path, name, contents)
 
 
+def test_encoding_settles_a_code_page_and_leaves_unicode_alone(tmp_path):
+    for saved_as in "cp1250", "utf-8", "utf-16":
+        assert read(tmp_path, "a.txt", POLISH.encode(saved_as), encoding="cp1250") == [POLISH]
+
+
+@pytest.mark.parametrize("name", ["array.jsonl", "wrapped.json", "strings.json", "pandas.json", "splits.json"])
+def test_a_large_json_file_reads_as_a_small_one_does(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(json_records, "SMALL_FILE", 20)
+    if name in LAYOUTS:
+        assert read(tmp_path, name, LAYOUTS[name]) == TEXTS
+    else:
+        with pytest.raises(UserError, match=REFUSED[name][1]):
+            read(tmp_path, name, REFUSED[name][0])
+
+
+@pytest.mark.parametrize("block", range(5, 25))
+def test_a_large_array_may_hold_what_python_writes(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(json_records, "SMALL_FILE", 20)
+    monkeypatch.setattr(decoding, "BLOCK", block)
+    texts = ["a\ud83d b", float("nan"), "\ude00😀", ': NaN, "x": NaN', "\\ud83d"]
+    expected = ["a\ufffd b", "\ufffd😀", *texts[3:]]
+    assert read(tmp_path, "a.json", json.dumps([{"text": text} for text in texts])) == expected
+
+
 def test_text_column_settles_a_choice(tmp_path):
     assert read(tmp_path, "a.csv", "Body,content\na,b\n", column="body") == ["a"]
     with pytest.raises(UserError, match=r"no column 'bdy'.*'Body', 'content'"):
         read(tmp_path, "a.csv", "Body,content\na,b\n", column="bdy")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "b.json", "a.csv", "a.parquet"])
 @pytest.mark.parametrize("length", [1100, 50_000])
 def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch, name, length):
     monkeypatch.setattr(decoding, "RECORD_LIMIT", 1000)
     monkeypatch.setattr(decoding, "BLOCK", 64)
     texts = ["short", "x" * length]
     lines = json_lines({"text": text} for text in texts)
-    contents = {"a.csv": table(texts=texts), "a.parquet": parquet(text=texts)}.get(name, lines)
+    contents = {"a.csv": table(texts=texts), "a.parquet": parquet(text=texts), "b.json": json.dumps(texts)}
+    monkeypatch.setattr(json_records, "SMALL_FILE", 100)
     with pytest.raises(UserError, match="over the limit of 1,000"):
-        read(tmp_path, name, contents)
+        read(tmp_path, name, contents.get(name, lines))
 
 
 @pytest.mark.parametrize("text", ["A paragraph of words.\n\n" * 300, "x" * 7000], ids=["prose", "one word"])
@@ -208,6 +236,7 @@ def test_json_reads_the_same_wherever_the_blocks_end(tmp_path_factory, texts, bl
     contents = "\n".join(json.dumps(value, ensure_ascii=escaped) for value in values)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "BLOCK", block)
+        patch.setattr(json_records, "SMALL_FILE", 200 if layout == "lines" and len(contents) < 200 else 5)
         assert read(tmp_path_factory.getbasetemp(), "blocks.json", contents) == texts
 
 

@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 
-from nanochat.data.mixture import Source, pack_mixture, spill
+from nanochat.data.mixture import ConversationSource, pack_mixture, spill
 from nanochat.data.rows import Rows
 from nanochat.tasks.task import exchange
 from nanochat.tokenizer.bpe import Tokenizer
@@ -11,7 +11,9 @@ BYTES = Tokenizer([bytes([byte]) for byte in range(256)])
 
 
 def source(letter, count, epochs):
-    return Source(letter, "", epochs, lambda: (exchange("?" * (n % 7), f"{letter}{n}") for n in range(count)))
+    return ConversationSource(
+        letter, "", epochs, lambda: (exchange("?" * (n % 7), f"{letter}{n}") for n in range(count))
+    )
 
 
 def packed(folder, sources, ranks):
