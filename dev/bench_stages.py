@@ -18,16 +18,16 @@ from safetensors.torch import load_file, save_file
 
 from dev.peer import Report, ask_peer, peer_environment
 from nanochat.checkpoint import WEIGHTS, ModelFolder, save_model
-from nanochat.commands.machine import load_for_inference
-from nanochat.commands.upstream import BLOCK_NAMES, NAMES
-from nanochat.commands.verbs import run_verb
+from nanochat.cli.verbs import run_verb
 from nanochat.data.corpus import Corpus, read_documents
 from nanochat.data.pack_corpus import pack_corpus
 from nanochat.data.packed import PackedCorpus
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.choice import choose_scorer
 from nanochat.evals.core import evaluate_core
+from nanochat.export.upstream import BLOCK_NAMES, NAMES
 from nanochat.inference.engine import Engine
+from nanochat.inference.load import load_for_inference
 from nanochat.inference.reply import Request
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT

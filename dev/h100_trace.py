@@ -25,8 +25,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nanochat.commands.pretrain_flags import Plan
-from nanochat.commands.verbs import parse_flags
+from nanochat.cli.pretrain_flags import Plan
+from nanochat.cli.verbs import parse_flags
 from nanochat.data.batches import Batch
 from nanochat.kernels.choose import CHUNK_LOGITS
 from nanochat.kernels.flash import torch_flash_attention

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Literal, cast
 
 from nanochat.checkpoint import ModelFolder
-from nanochat.commands.flags import MOST_TOKENS
-from nanochat.commands.machine import load_for_inference
 from nanochat.inference.dialogue import readable, reply_parts
 from nanochat.inference.engine import Engine
+from nanochat.inference.load import load_for_inference
 from nanochat.inference.reply import Request
+from nanochat.inference.settings import MOST_TOKENS
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.hardware import choose_device, choose_dtype
 from nanochat.runtime.world import World

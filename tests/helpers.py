@@ -46,7 +46,7 @@ def nanochat(*arguments, ranks=None, code=0, env=None, stdin="", timeout=900):
 
 def in_process(*arguments):
     """Run a verb here, which saves starting torch again. Expected failures raise RunError."""
-    from nanochat.commands.verbs import run_verb
+    from nanochat.cli.verbs import run_verb
 
     run_verb(str(arguments[0]), [str(argument) for argument in arguments[1:]])
 

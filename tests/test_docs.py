@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from nanochat.commands.verbs import VERBS, command_of, parse_flags
+from nanochat.cli.verbs import VERBS, parse_flags, settings_of
 from tests.helpers import ROOT, command
 from tests.toy import started
 
@@ -85,7 +85,7 @@ def test_every_flag_has_a_line_of_help(verb):
 
     from tyro._docstrings import get_field_docstring
 
-    config = command_of(verb).Config
+    config = settings_of(verb)
     shown = [field for field in fields(config) if "Suppress" not in str(field.type)]
     told = {f.name: "help=" in str(f.type) or get_field_docstring(config, f.name, ()) for f in shown}
     assert [name for name, text in told.items() if not text] == []
@@ -96,7 +96,7 @@ def test_commands_that_are_too_large_to_run_here_parse():
     calls = [match for line in lines if (match := re.search(r"(?:^|-m )nanochat (?:-- )?(\w+)(.*)", line))]
     assert len(calls) > 10
     for verb, flags in (call.groups() for call in calls):
-        assert type(parse_flags(verb, shlex.split(flags, comments=True))) is command_of(verb).Config
+        assert type(parse_flags(verb, shlex.split(flags, comments=True))) is settings_of(verb)
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from nanochat.checkpoint import ModelFolder
-from nanochat.commands.pretrain_flags import Plan
-from nanochat.commands.upstream import BLOCK_NAMES, NAMES, convert_weights
-from nanochat.commands.verbs import parse_flags
+from nanochat.cli.pretrain_flags import Plan
+from nanochat.cli.verbs import parse_flags
+from nanochat.export.upstream import BLOCK_NAMES, NAMES, convert_weights
 from nanochat.inference.engine import Engine, plain_greedy
 from nanochat.inference.reply import Request
 from nanochat.kernels.choose import choose_kernels

@@ -5,10 +5,10 @@ import sys
 import pytest
 import torch
 
-from nanochat.commands import pretrain_flags, tokenizer
-from nanochat.commands.estimates import DEFAULT_VOCABULARY, make_job
-from nanochat.commands.size_flags import SizeFlags
-from nanochat.commands.verbs import parse_flags
+from nanochat.cli import pretrain_flags, tokenizer
+from nanochat.cli.estimates import DEFAULT_VOCABULARY, make_job
+from nanochat.cli.size_flags import SizeSettings
+from nanochat.cli.verbs import parse_flags
 from nanochat.costs import measure, memory
 from nanochat.costs.prices import load_prices
 from nanochat.costs.units import read_count, read_gpu
@@ -113,7 +113,7 @@ def test_a_length_in_tokens(plan):
 
 def test_memory_agrees_with_the_trace_of_a_real_step(plan):
     """The figures are `dev/h100_trace.py`'s, from docs/benchmarks.md."""
-    job, result = make_job(SizeFlags(recipe="d22")), plan("--recipe d22")
+    job, result = make_job(SizeSettings(recipe="d22")), plan("--recipe d22")
     assert result["device_batch_size"] == 32 and result["memory"] == pytest.approx(77.0e9, rel=0.02)
     ours = memory.step_memory(job, 8, 32, True).resident, job.gradient_bytes(8), job.weight_bytes(8), job.save_bytes
     assert ours == pytest.approx((8.1e9, 4.16e9, 2.91e9, 10.0e9), rel=0.01)
@@ -121,7 +121,7 @@ def test_memory_agrees_with_the_trace_of_a_real_step(plan):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_resident_memory_is_the_real_optimizers(ranks):
-    job, world = make_job(SizeFlags(depth=7), 5000), World(torch.device("meta"), 0, ranks)
+    job, world = make_job(SizeSettings(depth=7), 5000), World(torch.device("meta"), 0, ranks)
     with world.device:
         buckets = ShardedOptimizer(parameter_groups(GPT(job.model), Rates()), world, torch.bfloat16).buckets
     held = [t for b in buckets for t in (b.weights, b.gradients, *b.moments.values())]
@@ -183,7 +183,7 @@ def test_what_the_planner_repeats_to_stay_light_is_still_true():
         choose.CHUNK_LOGITS["cuda"],
         microbatch_size.MOST_TOKENS,
         microbatch_size.HEADROOM,
-        tokenizer.Config().vocab_size,
+        tokenizer.TokenizerSettings().vocab_size,
         CLIMBMIX_SHARDS,
     )
     assert ours == theirs

@@ -6,7 +6,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 
-from nanochat.commands import data
+from nanochat.cli import data
 from nanochat.data.corpus import Corpus, read_documents
 
 
@@ -38,7 +38,7 @@ def stored(workspace):
 
 
 def run_data(workspace, source, **flags):
-    data.main(data.Config(dir=workspace, source=str(source), **flags))
+    data.main(data.DataSettings(dir=workspace, source=str(source), **flags))
     return stored(workspace)
 
 

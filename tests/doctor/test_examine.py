@@ -9,8 +9,8 @@ import pynvml
 import pytest
 import torch
 
-from nanochat.commands.estimates import make_job
-from nanochat.commands.size_flags import SizeFlags
+from nanochat.cli.estimates import make_job
+from nanochat.cli.size_flags import SizeSettings
 from nanochat.doctor import examine, failures, host, nvml, probe
 from nanochat.doctor.facts import DONE, EXCHANGING, MULTIPLYING, OPENING, Rank
 from nanochat.runtime import hub
@@ -19,7 +19,7 @@ from tests.fake_hub import FakeHub
 from tests.helpers import in_process, nanochat
 from tests.models import CPU
 
-JOB = make_job(SizeFlags(recipe="d22"))
+JOB = make_job(SizeSettings(recipe="d22"))
 LOCAL = "--source", "builtin", "--device-type", "cpu"
 
 

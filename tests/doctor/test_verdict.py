@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from nanochat.commands.doctor import show
-from nanochat.commands.estimates import make_job
-from nanochat.commands.size_flags import SizeFlags
+from nanochat.cli.doctor import show
+from nanochat.cli.estimates import make_job
+from nanochat.cli.size_flags import SizeSettings
 from nanochat.doctor.facts import DONE, EXCHANGING, JOINING, MULTIPLYING, OPENING, Card, Host, Node, Rank, Workspace
 from nanochat.doctor.verdict import judge
 
-JOB = make_job(SizeFlags(recipe="d22"))
+JOB = make_job(SizeSettings(recipe="d22"))
 HOST = Host("2.13.0", "13.0", False, "580.65.06", "13.0", 8, 192, 2 * 10**12, 10**12, None, [])
 SPACE = Workspace("out", 10**12, 0, True, False, "climbmix", 170, "reachable")
 SXM = "NVIDIA H100 80GB HBM3"

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from nanochat.commands import compare, pretrain
-from nanochat.commands.verbs import parse_flags
+from nanochat.cli import compare, pretrain
+from nanochat.cli.verbs import parse_flags
 from nanochat.runtime.errors import RunError, Stopped, UserError
 from nanochat.train import profile
 from tests.helpers import in_process, metrics, nanochat

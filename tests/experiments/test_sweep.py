@@ -12,9 +12,9 @@ import time
 import pytest
 import yaml
 
-from nanochat.commands import pretrain, sweep, trials
-from nanochat.commands.pretrain_flags import Plan
-from nanochat.commands.verbs import parse_flags
+from nanochat.cli import pretrain, sweep, trials
+from nanochat.cli.pretrain_flags import Plan
+from nanochat.cli.verbs import parse_flags
 from nanochat.runtime.errors import UserError
 from tests.helpers import ROOT, in_process, metrics, shared
 from tests.toy import snapshot, started

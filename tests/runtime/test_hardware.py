@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from nanochat.commands import training
-from nanochat.commands.flags import DeviceFlags
-from nanochat.commands.machine import open_machine
+from nanochat.cli import training
 from nanochat.model.config import ModelConfig
 from nanochat.runtime import hardware
 from nanochat.runtime.errors import RunError, UserError
+from nanochat.runtime.machine import open_machine
+from nanochat.runtime.settings import DeviceSettings
 from tests.models import alone
 
 CUDA = torch.device("cuda")
@@ -45,7 +45,7 @@ def test_peaks(monkeypatch, name, peak):
 
 
 def test_running_out_of_memory_gets_a_remedy():
-    with pytest.raises(RunError, match=r"Out of memory.*Set this"), open_machine(DeviceFlags(), 1, "Set this."):
+    with pytest.raises(RunError, match=r"Out of memory.*Set this"), open_machine(DeviceSettings(), 1, "Set this."):
         torch.empty(2**60, dtype=torch.uint8)
 
 
@@ -53,7 +53,7 @@ def test_a_cpu_trains_in_bf16_by_its_features_and_the_models_width(monkeypatch):
     def precision(depth, has_amx, given=None):
         monkeypatch.setattr(training, "cpu_is_fast_at_bf16", lambda: has_amx)
         config = ModelConfig.from_depth(depth, vocab_size=300)
-        return training.TrainingFlags(name="run", dtype=given).precision(alone(), torch.float32, config)
+        return training.TrainingSettings(name="run", dtype=given).precision(alone(), torch.float32, config)
 
     assert precision(4, True) == torch.bfloat16 and hardware.cpu_is_fast_at_bf16() in (True, False)
     assert precision(4, False) == precision(2, True) == precision(4, True, "float32") == torch.float32

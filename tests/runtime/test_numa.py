@@ -5,9 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nanochat.commands import machine
-from nanochat.commands.flags import DeviceFlags
-from nanochat.runtime import numa
+from nanochat.runtime import machine, numa
+from nanochat.runtime.settings import DeviceSettings
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux binds threads")
 BUSES = [0xDB, 0x9A, 0x2A, 0x18]  # in torch's order, which CUDA_VISIBLE_DEVICES has reversed
@@ -72,5 +71,5 @@ def test_in_doubt_a_rank_stays_unbound(bind, host):
 def test_every_verb_with_a_model_binds(monkeypatch):
     devices = []
     monkeypatch.setattr(machine, "bind_to_gpu", devices.append)
-    with machine.open_machine(DeviceFlags(device_type="cpu")) as (world, _):
+    with machine.open_machine(DeviceSettings(device_type="cpu")) as (world, _):
         assert devices == [world.device]

@@ -13,7 +13,7 @@ import openai
 import pytest
 import torch
 
-from nanochat.commands import serve
+from nanochat.cli import serve
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
 from nanochat.runtime.errors import UserError
@@ -164,9 +164,9 @@ def test_the_cache_is_sized_for_the_machine(monkeypatch, depth, dtype, gigabytes
     monkeypatch.setattr(serve, "usable_memory", lambda device: gigabytes * 2**30)
     with torch.device("meta"):
         model = GPT(ModelConfig.from_depth(depth, vocab_size=32768)).to(dtype)
-    assert serve.choose_limits(serve.Config(model="m"), model).rows == rows
+    assert serve.choose_limits(serve.ServeSettings(model="m"), model).rows == rows
     with pytest.raises(UserError, match="Lower --rows"):
-        serve.choose_limits(serve.Config(model="m", rows=10**5), model)
+        serve.choose_limits(serve.ServeSettings(model="m", rows=10**5), model)
 
 
 @pytest.mark.slow

@@ -3,8 +3,8 @@ import torch
 from torch._functorch import config as partitioner
 
 from dev.h100_trace import recipe_plan, trace_step
-from nanochat.commands.pretrain_flags import Plan
-from nanochat.commands.verbs import parse_flags
+from nanochat.cli.pretrain_flags import Plan
+from nanochat.cli.verbs import parse_flags
 from nanochat.model.gpt import GPT
 from nanochat.train.groups import Rates
 from nanochat.train.schedule import FinetuneSchedule, PretrainSchedule

@@ -16,7 +16,7 @@ import torch
 
 from dev.chaos import run_chaos
 from nanochat.checkpoint import ModelFolder
-from nanochat.commands import pretrain
+from nanochat.cli import pretrain
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import RunError, Stopped, UserError
 from nanochat.runtime.world import World
@@ -118,7 +118,7 @@ def test_a_budget_stops_the_run_and_each_attempt_gets_further(workspace, budget)
 
 
 def test_a_cost_counts_every_gpu():
-    config = pretrain.Config(max_cost=24, price=3)
+    config = pretrain.PretrainSettings(max_cost=24, price=3)
     assert [config.limits(World(CPU, size=size, started=0)).deadline for size in (1, 8)] == [8 * 3600, 3600]
 
 

@@ -1,0 +1,39 @@
+"""The entry point: run a verb, and turn what we expect to go wrong into one message and an exit code."""
+
+import os
+import sys
+
+from nanochat.cli.verbs import VERBS, run_verb, usage
+from nanochat.runtime.errors import RunError
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if "--" in arguments[:2]:  # it hides our flags from torchrun, which may pass it on
+        arguments.remove("--")
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(usage())
+        return
+    verb, *flags = arguments
+    if verb not in VERBS:
+        print(f"error: there is no verb {verb!r}.\n\n{usage()}", file=sys.stderr)
+        sys.exit(2)
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # before torch loads: a nearly full GPU must not fragment
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    try:
+        run_verb(verb, flags)
+    except RunError as error:
+        if not error.echo:
+            print(f"{error.label}: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:  # `nanochat generate | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:  # a full disk or a forbidden folder is no bug of ours: spare the traceback
+        if error.errno is None:
+            raise
+        print(f"error: {error}. Mend that and run the same command again.", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,27 @@
+"""`nanochat fetch`: download now what later stages would otherwise download while the GPUs wait."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanochat.evals.bundle import open_bundle
+from nanochat.evals.chat import open_chat_tasks
+from nanochat.kernels.choose import choose_kernels
+from nanochat.runtime.machine import open_machine
+from nanochat.runtime.settings import DeviceSettings, WorkspaceSettings
+from nanochat.train.sft_data import SourceSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchSettings(WorkspaceSettings, SourceSettings, DeviceSettings):
+    bundle: Path | None = None
+    """Check this folder of CORE's data, and do not download it."""
+
+
+def main(settings: FetchSettings) -> None:
+    bundle = open_bundle(settings.dir, settings.bundle)
+    sources = settings.sources()
+    chat_tasks = open_chat_tasks((), settings.task_data)
+    with open_machine(settings) as (world, dtype):
+        choose_kernels(world, dtype, head_dim=128)  # trying FlashAttention 3 downloads it
+    conversations = ", ".join(source.name for source in sources)
+    print(f"Ready: CORE's {len(bundle.tasks)} tasks, ChatCORE's {len(chat_tasks)}, and {conversations}.")

@@ -1,0 +1,51 @@
+"""`nanochat plan --measure`: `pretrain` itself builds the run, on made-up rows, and we time a few of its steps."""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from nanochat.cli.pretrain import Setup, scratch_run
+from nanochat.cli.pretrain_flags import Plan, PretrainSettings
+from nanochat.cli.training import training_machine
+from nanochat.costs.estimate import Input, Sheet
+from nanochat.costs.job import Job
+from nanochat.costs.measure import SyntheticRows, time_steps
+from nanochat.costs.prices import load_prices
+from nanochat.costs.units import rounded, span
+from nanochat.data.packed import PackedCorpus
+from nanochat.runtime.console import say, size
+from nanochat.runtime.hardware import peak_memory
+from nanochat.runtime.peaks import recognise_gpu
+from nanochat.tokenizer.bpe import Tokenizer
+
+
+def measure(flags: Any, job: Job, sheet: Sheet) -> None:
+    """`flags` are `plan`'s. Each that `pretrain` also has is handed on."""
+    shared = {
+        field.name: getattr(flags, field.name) for field in fields(PretrainSettings) if hasattr(flags, field.name)
+    }
+    config, model = PretrainSettings(**shared).resolved(), job.model
+    plan = Plan.derive(config, model, model.context)
+    rows = SyntheticRows(job.horizon.tokens // model.context, model.context, model.vocab_size)
+    tokenizer = Tokenizer([bytes([byte]) for byte in range(256)])  # a run wants one, but only to save it
+    with training_machine(config) as (world, dtype):
+        dtype = config.precision(world, dtype, model)
+        run = scratch_run(Setup(config, None, tokenizer, PackedCorpus(rows, rows, False, ""), plan, dtype), world)
+        say(f"Timing steps for about {flags.measure_seconds:g} s.")
+        timing, device = time_steps(run, flags.measure_seconds), world.device
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    seconds, gpu = timing.step_seconds, recognise_gpu(name)
+    reason = f"the mean of {timing.steps_timed} on {world.size} x {name}"
+    sheet.inputs["step_seconds"] = Input(seconds, f"{rounded(seconds)} s", "measured", reason)
+    if gpu:
+        mfu = job.flops / job.horizon.steps / seconds / (world.size * gpu.peak_flops)
+        sheet.inputs["mfu"] = Input(mfu, f"{mfu:.1%}", "measured", f"of the published {gpu.tflops:g} TFLOP/s")
+    hours = job.horizon.steps * seconds / 3600
+    sheet.add("hours", hours, f"steps x a step: {span(hours)}")
+    sheet.add("gpu_hours", hours * world.size, "hours x ranks")
+    sheet.charge(flags.price, load_prices().of(gpu.name) if gpu else [])
+    sheet.add("device_batch_size", run.device_batch_size, "rows at once")
+    if peak := peak_memory(device):
+        sheet.add("memory", peak, "measured: the most that a rank held", size)

@@ -1,0 +1,70 @@
+"""The flags that decide how large a pretraining run is. `plan` shares them with `pretrain`, so no torch in here."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from nanochat.model.config import ModelConfig
+from nanochat.runtime.settings import require_positive
+from nanochat.train.recipes import RECIPES
+from nanochat.train.scaling import Horizon, derive_horizon
+
+SHAPE_FLAGS = "depth", "aspect_ratio", "head_dim", "mlp_width", "window_pattern", "norm_scales"
+DERIVED_FLAGS = "num_iterations", "target_flops", "target_param_data_ratio", "total_batch_size"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeSettings:
+    recipe: Literal["d22", "d24", "d22-fast"] | None = None
+    """A published run. Flags that you give override its settings."""
+    depth: int | None = None
+    """Layers: the one dial. Width, batch, run length and rates follow from it. 20."""
+    aspect_ratio: int | None = None
+    """Width for each layer of depth: 64."""
+    head_dim: int | None = None
+    """The size of an attention head: 128."""
+    mlp_width: int | None = None
+    """The MLP's hidden width: four times the model's."""
+    window_pattern: str | None = None
+    """Short or Long attention, repeated over the layers: SSSL."""
+    norm_scales: bool = False
+    """Learn a scale for the norms before each MLP and the head."""
+    num_iterations: int | None = None
+    """How many updates."""
+    target_flops: float | None = None
+    """Train for this many FLOPs, unless --num-iterations is given."""
+    target_param_data_ratio: float | None = None
+    """Otherwise, train on this many tokens for each matrix parameter: 12."""
+    total_batch_size: int | None = None
+    """Tokens in each update, over all ranks."""
+    fp8: bool = False
+    """Multiply in fp8 where the hardware can. Outside a recipe, not if bf16 proves faster."""
+    no_fp8: bool = False
+    """Turn a recipe's fp8 off."""
+
+    def with_recipe(self) -> Self:
+        """With the recipe's settings in place of the flags not given, and checked."""
+        unset = {name: None for name in DERIVED_FLAGS if getattr(self, name) == -1}  # as upstream spells it
+        flags = replace(self, **unset)  # type: ignore[arg-type]
+        if self.recipe:
+            wanted = dict(RECIPES[self.recipe].flags)
+            if flags.target_flops or flags.target_param_data_ratio:  # the recipe's steps would beat them
+                wanted.pop("num_iterations", None)
+            left_out = (name for name in wanted if getattr(flags, name) is None or getattr(flags, name) is False)
+            flags = replace(flags, **{name: wanted[name] for name in left_out})
+        require_positive(flags, "depth", "aspect_ratio", "head_dim", "mlp_width", *DERIVED_FLAGS)
+        return replace(flags, fp8=flags.fp8 and not flags.no_fp8)
+
+    def model_config(self, vocab_size: int, context: int) -> ModelConfig:
+        given = {name: getattr(self, name) for name in SHAPE_FLAGS if getattr(self, name) is not None}
+        return ModelConfig.from_depth(given.pop("depth", 20), **given, vocab_size=vocab_size, context=context)
+
+    def horizon(self, model: ModelConfig, row_length: int) -> Horizon:
+        return derive_horizon(
+            model,
+            self.aspect_ratio or 64,
+            row_length,
+            ratio=self.target_param_data_ratio,
+            batch=self.total_batch_size,
+            steps=self.num_iterations,
+            flops=self.target_flops,
+        )

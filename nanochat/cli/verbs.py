@@ -1,0 +1,85 @@
+"""The table of verbs. A verb is a module whose `main` takes one dataclass of settings: its fields are the flags."""
+
+import importlib
+import json
+import time
+from contextlib import suppress
+from inspect import get_annotations
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from nanochat.runtime.command_log import begin_work, entry_files, open_entry
+from nanochat.runtime.console import is_main_process
+
+VERBS = {
+    "quickstart": "run every stage at laptop size, then chat",
+    "doctor": "check this machine before paying for a run",
+    "plan": "estimate the size, time and price of a run",
+    "data": "gather text into a corpus",
+    "tokenizer": "train a tokenizer on the corpus",
+    "pack": "tokenize the corpus and pack it into rows",
+    "fetch": "download what evaluation and fine-tuning will need",
+    "pretrain": "train a model on the rows",
+    "sft": "fine-tune a model on conversations",
+    "rl": "improve a chat model by rewarding its right answers",
+    "eval": "score a model: CORE, bits per byte or the chat tasks",
+    "generate": "continue a text",
+    "chat": "talk to a model in the terminal",
+    "serve": "offer a model as a chat page and as the OpenAI API",
+    "import": "convert a checkpoint of karpathy/nanochat",
+    "export": "write a model as a folder for transformers",
+    "report": "sum up a workspace in one HTML page",
+    "compare": "test whether one set of flags trains better than another",
+    "sweep": "train many sizes, and fit scaling laws",
+}
+MODULES = {"eval": "evaluate", "import": "convert"}  # names that Python has taken
+LOGGED = "data", "tokenizer", "pack", "fetch", "pretrain", "sft", "rl", "eval"  # they work on a workspace
+
+
+def usage() -> str:
+    verbs = "\n".join(f"  {verb:<11} {summary}" for verb, summary in VERBS.items())
+    return f"usage: nanochat VERB [FLAGS]\n\n{verbs}\n\n`nanochat VERB --help` lists a verb's flags."
+
+
+def command_of(verb: str) -> ModuleType:
+    return importlib.import_module(f"nanochat.cli.{MODULES.get(verb, verb)}")
+
+
+def settings_of(verb: str) -> type:
+    return get_annotations(command_of(verb).main)["settings"]
+
+
+def parse_flags(verb: str, flags: list[str]) -> Any:
+    import tyro
+
+    command = command_of(verb)
+    return tyro.cli(
+        settings_of(verb),
+        args=getattr(command, "rewrite_flags", list)(flags),  # for a verb whose values are themselves flags
+        prog=f"nanochat {verb}",
+        description=VERBS[verb][0].upper() + VERBS[verb][1:] + ".",
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+    )
+
+
+def run_verb(verb: str, flags: list[str]) -> None:
+    start = time.time()  # importing torch is paid for too
+    config = parse_flags(verb, flags)
+    if verb not in LOGGED or not is_main_process():
+        return command_of(verb).main(config)
+    with open_entry(config.dir, verb, flags, start, getattr(config, "device_type", "cpu")):
+        with suppress(Exception):  # a record is worth less than the run
+            log_if_stageless(verb, flags, config)
+        command_of(verb).main(config)
+
+
+def log_if_stageless(verb: str, flags: list[str], config: Any) -> None:
+    """A stage knows whether it has work to do. These two verbs own none, so we judge for them."""
+    if verb == "eval":  # ValueError for a model from elsewhere, which is not on this workspace's bill
+        model = Path(config.model).resolve().relative_to(config.dir.resolve())
+        begin_work(run=model.parent.name)
+    elif verb == "fetch":
+        earlier = (json.loads(path.read_bytes()) for path in entry_files(config.dir) if "-fetch-" in path.name)
+        if not any(entry["flags"] == flags and entry["outcome"] == "finished" for entry in earlier):
+            begin_work()

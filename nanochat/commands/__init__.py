@@ -1,1 +1,0 @@
-"""One file a verb: a frozen `Config`, whose fields are the flags, and a `main` that takes it."""

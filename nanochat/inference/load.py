@@ -1,0 +1,35 @@
+"""From a model folder to an engine that is ready to generate."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nanochat.checkpoint import ModelFolder
+from nanochat.inference.engine import Engine
+from nanochat.inference.settings import SamplingSettings
+from nanochat.kernels.choose import choose_kernels, thin_product_works
+from nanochat.kernels.cpu_linear import cpu_linear
+from nanochat.model.gpt import GPT, Linear
+from nanochat.model.kernels import Kernels
+from nanochat.runtime.machine import open_machine
+from nanochat.runtime.world import World
+
+
+def load_for_inference(
+    folder: ModelFolder, world: World, dtype: torch.dtype, compile: bool = False
+) -> tuple[GPT, Kernels]:
+    model = folder.load(world.device, dtype).requires_grad_(False)
+    if world.device.type == "cpu" and thin_product_works(world, dtype):
+        for layer in (module for module in model.modules() if isinstance(module, Linear)):
+            layer.multiply = cpu_linear
+    return model, choose_kernels(world, dtype, folder.config.head_dim, compile=compile)
+
+
+@contextmanager
+def open_engine(settings: SamplingSettings) -> Iterator[Engine]:
+    settings.check()
+    folder = ModelFolder.open(settings.model)
+    with open_machine(settings) as (world, dtype):
+        model, kernels = load_for_inference(folder, world, dtype, settings.compile)
+        yield Engine(model, folder.tokenizer, kernels, fixed_shapes=settings.compile or world.device.type == "cuda")

@@ -1,0 +1,44 @@
+"""Settings that several verbs share. Each field is a flag on the command line and a keyword in Python.
+
+No module that defines settings may import torch, so that `--help` and a mistyped flag answer at once.
+"""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from nanochat.runtime.errors import require
+from nanochat.runtime.files import default_workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkspaceSettings:
+    dir: Path = field(default_factory=default_workspace)
+    """The workspace: $NANOCHAT_DIR if that is set, else ./out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSettings(WorkspaceSettings):
+    overwrite: bool = False
+    """Delete what this stage made before, and start afresh."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings:
+    device_type: Literal["cuda", "mps", "cpu"] | None = None
+    """Where to compute. By default the best device present."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The precision of activations. By default the fastest sound one."""
+
+
+def flag(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def require_positive(settings: object, *names: str, or_zero: bool = False) -> None:
+    """Of the named flags, those that were given."""
+    for name in names:
+        value = getattr(settings, name)
+        fine = value is None or (math.isfinite(value) and (value >= 0 if or_zero else value > 0))
+        require(fine, f"{flag(name)} must be {'zero or more' if or_zero else 'above zero'}, not {value}.")
