@@ -158,7 +158,7 @@ def test_a_budget_buys_the_deepest_model_that_it_can(plan, budget, flags):
         ("--price nan", "--price must be"),
         ("--depth 0", "--depth must be"),
         ("--depth 1000000000", "at most"),
-        ("--gpu voodoo", "none of H100 NVL"),
+        ("--gpu voodoo", "none of H100, H100 NVL"),
         ("--no-compile", "Add --measure"),
         ("--json .", "takes a file's name"),
     ],
