@@ -1,137 +1,153 @@
-"""A user's conversations, from the three layouts in which people keep them.
+"""A user's conversations, from the layouts in which people keep them.
 
 OpenAI     {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
 ShareGPT   {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}
 Alpaca     {"instruction": "Translate", "input": "Hi", "output": "Salut"}
+TRL        {"prompt": "Hi", "completion": "Hello"}, each a text or a list of messages
+
+Any field might change what should be learned. So each is taken out of its record as it is used, and whatever
+is left over is named to the user.
 """
 
-import json
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from nanochat.data import decoding
 from nanochat.data.formats import plain_name
+from nanochat.data.messages import (
+    Fields,
+    Notices,
+    as_list,
+    as_text,
+    fields_of,
+    is_learned,
+    messages_of,
+    new_part,
+    note_unused,
+    simplified,
+    take,
+    unlearned,
+)
 from nanochat.data.records import read_records
+from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
-from nanochat.tokenizer.chat import Conversation, Message, Part, check_turns
+from nanochat.tokenizer.chat import Conversation, Message, Part, parts_of, text_of
 
-Role = Literal["system", "user", "assistant"]
-
-ROLES: dict[str, Role] = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "bot"), "assistant"),
-}
-PART_TYPES: dict[str, Literal["text", "python", "python_output"]] = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
-    "python": "python",
-    "python_output": "python_output",
-}
 TURN_LISTS = ("messages", "conversations", "conversation")
+QUESTIONS = ("instruction", "prompt", "question")
+ANSWERS = ("output", "response", "completion", "answer")
 
 
-def read_conversations(path: Path) -> Iterator[Conversation]:
+def read_conversations(
+    path: Path, encoding: str | None = None, skip_bad: bool = False, report: bool = False
+) -> Iterator[Conversation]:
+    """With `report`, ends by saying what was skipped, changed or left out."""
     require(path.exists(), f"{path} does not exist. Give --data a file of conversations.")
-    require(path.is_file(), f"{path} is not a file. Give --data a .jsonl, .json or .parquet file.")
-    found = False
-    for place, record in read_records(path, (*TURN_LISTS, "instruction")):
+    require(path.is_file(), f"{path} is not a file. Give --data a .jsonl, .json, .csv or .parquet file.")
+    notices, first_bad, found = Notices(), list[str](), False
+
+    def on_bad(place: str, reason: str) -> None:
+        if not skip_bad:
+            raise UserError(f"{path}, {place}: {reason}. Mend that record, or add --skip-bad to pass over such ones.")
+        first_bad[:] = first_bad or [f"{place}: {reason}"]
+        notices[f"bad records skipped (the first is {first_bad[0]})"] += 1
+
+    for place, record in read_records(path, (*TURN_LISTS, *QUESTIONS), encoding, on_bad):
         try:
-            conversation = _conversation(record)
-            check_turns(conversation)
+            conversation = conversation_of(record, notices)
         except ValueError as error:
-            raise UserError(f"{path}, {place}: {error}. Mend or remove that record.") from None
-        found = True
-        yield conversation
-    require(found, f"{path} holds no conversations. Give --data another file.")
+            on_bad(place, str(error))
+            continue
+        if conversation:
+            found = True
+            yield conversation
+    lines = [f"{notice}: {count:,}" for notice, count in notices.items()]
+    require(found, " ".join([f"{path} holds no conversations to learn from.", *(f"{line}." for line in lines)]))
+    for line in lines if report else ():
+        say(f"{path.name}: {line}.")
 
 
-def _conversation(record: Any) -> Conversation:
-    fields = _fields(record, "the record")
-    turns = _first_of(fields, *TURN_LISTS)
-    if turns is not None:
-        conversation = [_message(turn, f"message {n}") for n, turn in enumerate(_list(turns, "the messages"), 1)]
-    elif "instruction" in fields:
-        conversation = _alpaca(fields)
+def conversation_of(record: Fields, notices: Notices) -> Conversation | None:
+    """None if there is nothing to learn from the record. Raises ValueError if it is malformed."""
+    fields = fields_of(record, "the record")
+    if (turns := take(fields, *TURN_LISTS)) is not None:
+        messages = messages_of(turns, "the messages", notices)
+    elif any(plain_name(key) in QUESTIONS for key in record):
+        messages = _exchange(fields, any(plain_name(key) in ANSWERS for key in record), notices)
     else:
         keys = ", ".join(list(map(plain_name, record))[:10]) or "nothing"
-        raise ValueError(f"it needs `messages`, `conversations` or `instruction` to be filled in, and has {keys}")
-    if fields.get("system") and conversation and conversation[0]["role"] != "system":
-        conversation.insert(0, {"role": "system", "content": _text(fields["system"], "`system`")})
-    if conversation and conversation[0]["role"] == "system" and not conversation[0]["content"]:
-        del conversation[0]  # a template's empty slot
-    if not any(message["role"] == "assistant" for message in conversation):
+        raise ValueError(f"it needs `messages`, `conversations`, `instruction` or `prompt` filled in, and has {keys}")
+    if fields.get("system") and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": as_text(fields.pop("system"), "`system`")})
+    if not any(message["role"] == "assistant" for message in messages):
         raise ValueError("it has no message from the assistant, so nothing to learn")
+    # In the unpaired preference data of TRL and LLaMA-Factory, false marks an answer to avoid.
+    verdicts = [fields.pop(key) for key in ("label", "kto_tag") if plain_name(fields.get(key)) in ("true", "false")]
+    if not is_learned(fields, notices) or "false" in map(plain_name, verdicts):
+        notices["records skipped because they are marked as not to be learned"] += 1
+        return None
+    note_unused(fields, notices)
+
+    conversation = _in_turns(messages, notices)
+    opening = [text_of(message) for message in messages[: [m["role"] for m in messages].index("assistant")]]
+    if opening and not "".join(opening).strip():
+        notices["records skipped because the question is blank"] += 1
+        return None
+    replies = [message for message in conversation if message["role"] == "assistant"]
+    for reply in replies:
+        if not text_of(reply).strip():  # or the model would learn to answer with nothing
+            reply["content"] = unlearned(reply)["content"]
+    if not any(part.get("learned", True) for reply in replies for part in parts_of(reply)):
+        notices["records skipped because every reply is blank or marked as not to be learned"] += 1
+        return None
+    if blank := sum(not text_of(reply).strip() for reply in replies):
+        notices["blank replies kept as context, outside the loss"] += blank
     return conversation
 
 
-def _alpaca(fields: dict[str, Any]) -> Conversation:
-    question = [_text(fields["instruction"], "`instruction`")]
-    question.append(_text(_first_of(fields, "input", "context", default=""), "`input`"))
-    answer = _text(_first_of(fields, "output", "response"), "`output`")
-    conversation: Conversation = []
-    for pair in [*_list(fields.get("history") or [], "`history`"), ["\n\n".join(filter(str.strip, question)), answer]]:
+def _exchange(fields: Fields, has_answer: bool, notices: Notices) -> list[Message]:
+    """One question and its answer, perhaps after earlier ones."""
+    messages: list[Message] = []
+    for pair in as_list(fields.pop("history", None) or [], "`history`"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise ValueError("`history` must be a list of [question, answer] pairs")
-        conversation.append({"role": "user", "content": _text(pair[0], "a question in `history`")})
-        conversation.append({"role": "assistant", "content": _text(pair[1], "an answer in `history`")})
+        messages.append({"role": "user", "content": as_text(pair[0], "a question in `history`")})
+        messages.append({"role": "assistant", "content": as_text(pair[1], "an answer in `history`")})
+    question, answer = take(fields, *QUESTIONS, default=""), take(fields, *ANSWERS, default="")
+    if not has_answer:
+        raise ValueError("`output` is missing, as are `response`, `completion` and `answer`")
+    if _holds_messages(question):  # TRL learns only the completion, whoever spoke in the prompt
+        messages += map(unlearned, messages_of(question, "`prompt`", notices))
+    else:
+        texts = as_text(question, "the question"), as_text(take(fields, "input", "context", default=""), "`input`")
+        messages.append({"role": "user", "content": "\n\n".join(filter(str.strip, texts))})
+    if isinstance(answer, list) or (_holds_messages(answer) and _holds_messages(question)):
+        return messages + messages_of(answer, "`completion`", notices)
+    return [*messages, {"role": "assistant", "content": as_text(answer, "the answer")}]
+
+
+def _in_turns(messages: list[Message], notices: Notices) -> Conversation:
+    """As in the server, neighbours from one side become one turn, and a later system message is the user's."""
+    first = next(index for index, message in enumerate(messages) if message["role"] != "system")
+    system = "\n\n".join(filter(None, map(text_of, messages[:first])))
+    conversation: Conversation = []
+    if messages[first]["role"] == "assistant":  # it opens with a greeting
+        conversation.append({"role": "user", "content": system})
+    elif system:
+        conversation.append({"role": "system", "content": system})
+    for is_reply, group in groupby(messages[first:], lambda message: message["role"] == "assistant"):
+        run = list(group)
+        if len(run) > 1:
+            notices["messages merged with the one before, from the same side"] += len(run) - 1
+        parts: list[Part] = []
+        for message in [message for message in run if text_of(message)] or run[:1]:
+            if parts:
+                parts.append(new_part("\n\n", parts[-1].get("learned", True)))
+            parts += parts_of(message)
+        conversation.append({"role": "assistant" if is_reply else "user", "content": simplified(parts)})
     return conversation
 
 
-def _message(turn: Any, what: str) -> Message:
-    fields = _fields(turn, what)
-    speaker = _first_of(fields, "role", "from")
-    role = ROLES.get(plain_name(speaker))
-    if role is None:
-        raise ValueError(f"{what} has the role {speaker!r}, and must have system, user or assistant")
-    if fields.get("tool_calls") or fields.get("function_call"):
-        raise ValueError(f"{what} calls a function, and the only tool is a part of type `python`")
-    content = _first_of(fields, "content", "value", "text")
-    if not isinstance(content, list):
-        return {"role": role, "content": _text(content, f"the content of {what}")}
-    parts = [_part(part, f"a part of {what}") for part in content]
-    if all(part["type"] == "text" for part in parts):
-        return {"role": role, "content": "".join(part["text"] for part in parts)}
-    if role != "assistant":
-        raise ValueError(f"{what} holds a tool's call or output, as only the assistant's may")
-    return {"role": role, "content": parts}
-
-
-def _part(part: Any, what: str) -> Part:
-    fields = {"text": part} if isinstance(part, str) else _fields(part, what)
-    kind = plain_name(fields.get("type", "text"))
-    if kind not in PART_TYPES:
-        raise ValueError(f"{what} has the type {kind!r}, and must have text, python or python_output")
-    return {"type": PART_TYPES[kind], "text": _text(fields.get("text"), f"the text of {what}")}
-
-
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    """Without the empty ones: parquet gives every record every field, and pandas fills gaps with NaN."""
-    if not isinstance(value, dict):
-        raise ValueError(f"{what} is not an object")
-    return {plain_name(key): item for key, item in value.items() if item is not None and item == item}
-
-
-def _first_of(fields: dict[str, Any], *names: str, default: Any = None) -> Any:
-    return next((fields[name] for name in names if name in fields), default)
-
-
-def _list(value: Any, what: str) -> list[Any]:
-    if isinstance(value, str) and value.lstrip().startswith("["):  # JSON inside a cell of a table
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError(f"{what} cannot be read as JSON") from None
-    if not isinstance(value, list):
-        raise ValueError(f"{what} must be a list")
-    return value
-
-
-def _text(value: Any, what: str) -> str:
-    if type(value) in (int, float):  # the answer to a sum
-        return str(value)
-    if not isinstance(value, str):
-        raise ValueError(f"{what} is {'missing' if value is None else 'not text'}")
-    if len(value) > decoding.RECORD_LIMIT:
-        raise ValueError(f"{what} is over the limit of {decoding.RECORD_LIMIT:,} characters")
-    return value
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) or str(value).startswith(('[{"role"', '[{"content"'))

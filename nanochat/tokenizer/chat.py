@@ -8,7 +8,7 @@ The calculator's output is not learned: at inference the engine writes it, not t
 """
 
 from collections.abc import Iterable
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from nanochat.tokenizer.bpe import Tokenizer
 
@@ -18,6 +18,7 @@ PartType = Literal["text", "python", "python_output"]
 class Part(TypedDict):
     type: PartType
     text: str
+    learned: NotRequired[bool]  # False keeps it as context, outside the loss
 
 
 class Message(TypedDict):
@@ -64,15 +65,16 @@ def render(tokenizer: Tokenizer, conversation: Conversation) -> tuple[list[int],
         if message["role"] == "user":
             add(render_question(tokenizer, text_of(message)), False)
             continue
+        learned = True
         for part in parts_of(message):
-            tokens = tokenizer.encode(part["text"])
+            tokens, learned = tokenizer.encode(part["text"]), part.get("learned", True)
             if part["type"] == "python":
-                add([tokenizer.python_start, *tokens, tokenizer.python_end], True)
+                add([tokenizer.python_start, *tokens, tokenizer.python_end], learned)
             elif part["type"] == "python_output":
                 add([tokenizer.output_start, *tokens, tokenizer.output_end], False)
             else:
-                add(tokens, True)
-        add([tokenizer.assistant_end], True)
+                add(tokens, learned)
+        add([tokenizer.assistant_end], learned)  # goes with the last part
     return ids, mask
 
 

@@ -56,7 +56,6 @@ def test_one_record_with_a_tool_call(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": [CHAT[1], CHAT[1], CHAT[2]]}, "message 2 is from 'user'"),
         ({"messages": [CHAT[1]]}, "no message from the assistant"),
         ({"messages": "hello"}, "must be a list"),
         ({"messages": [CHAT[1], "hello"]}, "message 2 is not an object"),
@@ -70,7 +69,7 @@ def test_one_record_with_a_tool_call(tmp_path):
     ],
 )
 def test_a_malformed_record_is_named_by_its_line(tmp_path, record, cause):
-    with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{cause}"):
+    with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{cause}.*--skip-bad"):
         read(tmp_path, "a.jsonl", json_lines([{"messages": CHAT}]) + b"\n" + json_lines([record]))
 
 
