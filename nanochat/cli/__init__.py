@@ -4,6 +4,7 @@ import os
 import sys
 
 from nanochat.cli.verbs import VERBS, run_verb, usage
+from nanochat.runtime.console import printable
 from nanochat.runtime.errors import RunError
 
 
@@ -24,7 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
         run_verb(verb, flags)
     except RunError as error:
         if not error.echo:
-            print(f"{error.label}: {error}", file=sys.stderr)
+            print(printable(f"{error.label}: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
     except BrokenPipeError:  # `nanochat generate | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

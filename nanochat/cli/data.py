@@ -4,6 +4,24 @@ from nanochat.data.corpus_dir import REMEDY, DataSettings, make_corpus
 from nanochat.data.parquet import count_rows
 from nanochat.runtime.console import size
 
+LISTS = "--source", "--mix", "--include"
+
+
+def rewrite_flags(flags: list[str]) -> list[str]:
+    """`--source A --source B` becomes `--source A B`, or the parser would keep only B."""
+    others: list[str] = []
+    lists: dict[str, list[str]] = {}
+    current = others
+    for word in flags:
+        name, equals, value = word.partition("=")
+        if name in LISTS:
+            current = lists.setdefault(name, [name])
+            current += [value] if equals else []
+        else:
+            current = others if word.startswith("--") else current
+            current.append(word)
+    return others + [word for words in lists.values() for word in words]
+
 
 def main(settings: DataSettings) -> None:
     stage = make_corpus(settings)

@@ -14,7 +14,7 @@ import torch
 
 from nanochat.checkpoint import ModelFolder
 from nanochat.cli.training import TrainingSettings, assemble_run, claim_run, require_room_to_save, training_machine
-from nanochat.data.mixture import Source, fit, pack_mixture, spill
+from nanochat.data.mixture import ConversationSource, fit, pack_mixture, spill
 from nanochat.data.rows import Rows
 from nanochat.inference.dialogue import sample_replies
 from nanochat.inference.engine import Engine
@@ -102,10 +102,10 @@ def open_start(config: SFTSettings) -> tuple[ModelFolder, Path | None]:
     return start, save
 
 
-def check_sources(sources: list[Source], tokenizer: Tokenizer, context: int) -> None:
+def check_sources(sources: list[ConversationSource], tokenizer: Tokenizer, context: int) -> None:
     """Before the run's folder is touched, so that bad input costs nothing even with --overwrite."""
     for source in sources:
-        for _ in source.conversations() if source.file else ():
+        for _ in source.conversations(report=True) if source.file else ():
             pass  # reading is the check
     if not any(fit(tokenizer, each, context)[0] for source in sources for each in source.conversations()):
         raise UserError(
@@ -115,7 +115,7 @@ def check_sources(sources: list[Source], tokenizer: Tokenizer, context: int) -> 
 
 
 def pack_conversations(
-    sources: list[Source], tokenizer: Tokenizer, context: int, seed: int, scratch: Path, world: World
+    sources: list[ConversationSource], tokenizer: Tokenizer, context: int, seed: int, scratch: Path, world: World
 ) -> Rows:
     path, spills = scratch / "rows.bin", []
     if not world.on_main(path.exists):

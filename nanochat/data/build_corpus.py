@@ -16,7 +16,7 @@ from pathlib import Path
 from nanochat.data.builtin import builtin_documents
 from nanochat.data.corpus import Split
 from nanochat.data.decoding import NoText
-from nanochat.data.documents import Remarks, documents_in
+from nanochat.data.documents import ReadOptions, Remarks, documents_in
 from nanochat.data.parquet import count_rows, open_parquet
 from nanochat.data.shards import hold_out, shard_name, write_shard, write_split
 from nanochat.data.sources import Source, SourceFile
@@ -52,10 +52,10 @@ def space_needed(source: Source, folder: Path) -> int:
     return sum(file.stored_size for file in source.files) + sum(waiting) - present
 
 
-def gather(source: Source, column: str | None, folder: Path, remarks: Remarks) -> list[str]:
+def gather(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> list[str]:
     """Writes the shards that `folder` lacks, and returns the names of all."""
     write = _keep_shape if source.is_sharded else _cut_stream
-    names = write(source, column, folder, remarks)
+    names = write(source, options, folder, remarks)
     for split, purpose in (("train", "training"), ("val", "validation")):
         if not any(count_rows(folder / name) for name in names if name.startswith(split)):
             reasons = "".join(f" {files[0]} {reason}." for reason, files in source.skipped.items())
@@ -64,7 +64,7 @@ def gather(source: Source, column: str | None, folder: Path, remarks: Remarks) -
     return names
 
 
-def _keep_shape(source: Source, column: str | None, folder: Path, remarks: Remarks) -> list[str]:
+def _keep_shape(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> list[str]:
     plan = planned_shards(source)
     lacking = [file for file, names in plan.items() if not all((folder / name).exists() for name in names)]
     uses = Counter(file.checksum for file in lacking)  # files with the same bytes share one download
@@ -72,10 +72,10 @@ def _keep_shape(source: Source, column: str | None, folder: Path, remarks: Remar
         for file, path in copies:
             shards = [folder / name for name in plan[file]]
             try:
-                if source.name == "climbmix" and column is None and _is_a_shard(path):
+                if source.name == "climbmix" and options == ReadOptions() and _is_a_shard(path):
                     _adopt(path, shards[0])
                 else:
-                    _convert(path, shards, column, remarks)
+                    _convert(path, shards, options, remarks)
             except UserError as error:
                 raise _renamed(error, file, path) from None
             uses[file.checksum] -= 1
@@ -84,7 +84,7 @@ def _keep_shape(source: Source, column: str | None, folder: Path, remarks: Remar
     return [name for names in plan.values() for name in names]
 
 
-def _cut_stream(source: Source, column: str | None, folder: Path, remarks: Remarks) -> list[str]:
+def _cut_stream(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> list[str]:
     def documents(files: list[SourceFile]) -> Iterator[str]:
         if source.name == "builtin":
             yield from builtin_documents()
@@ -92,7 +92,7 @@ def _cut_stream(source: Source, column: str | None, folder: Path, remarks: Remar
         with closing(_local_copies(files, folder)) as copies:
             for file, path in copies:
                 try:
-                    yield from documents_in(path, file.format, column, remarks)
+                    yield from documents_in(path, file.format, options, remarks)
                 except UserError as error:
                     if len(files) == 1 or not isinstance(error, NoText):
                         raise _renamed(error, file, path) from None
@@ -136,9 +136,9 @@ def _adopt(download: Path, shard: Path) -> None:
             partial.chmod(0o644)  # the Hub's library makes some files read-only, which cannot be flushed
 
 
-def _convert(path: Path, shards: list[Path], column: str | None, remarks: Remarks) -> None:
+def _convert(path: Path, shards: list[Path], options: ReadOptions, remarks: Remarks) -> None:
     rows = count_rows(path)
-    documents = documents_in(path, "parquet", column, remarks) if rows else iter(())
+    documents = documents_in(path, "parquet", options, remarks) if rows else iter(())
     for shard in shards[:-1]:
         write_shard(shard, islice(documents, rows // len(shards)))
     write_shard(shards[-1], documents)

@@ -103,7 +103,7 @@ def _remedy(workspace: Path) -> str:
     stage = corpus_stage(workspace)
     settings = stage.settings("Delete that folder.") if (stage.folder / CONFIG).exists() else {}
     words = ["nanochat", "data", "--dir", str(workspace)]
-    for flag in ("--source", "--shards", "--text-column"):
-        if settings.get(flag) is not None:
-            words += [flag, str(settings[flag])]
+    for flag, value in settings.items():
+        if flag.startswith("--") and value is not None:
+            words += [flag, *map(str, value if isinstance(value, list) else [value])]
     return f"Run `{shlex.join(words)}`."

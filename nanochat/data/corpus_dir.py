@@ -7,7 +7,8 @@ from typing import Any
 
 from nanochat.data.build_corpus import gather, planned_shards, space_needed
 from nanochat.data.corpus import corpus_stage, draft_stage
-from nanochat.data.documents import Remarks
+from nanochat.data.decoding import check_encoding
+from nanochat.data.documents import ReadOptions, Remarks
 from nanochat.data.sources import CLIMBMIX_SHARDS, Source, canonical_name, find_source, is_on_hub
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
@@ -26,13 +27,26 @@ class DataSettings(StageSettings):
     """How many training files to take from the Hub or a folder of parquet. Default: all; of climbmix, 170."""
     text_column: str | None = None
     """The column or JSON key that holds the text. By default `text`, or the only one that could."""
+    encoding: str | None = None
+    """The encoding of files that are not Unicode, such as cp1250."""
+    include: tuple[str, ...] = ()
+    """Also read, as text, the files that match these patterns, such as '*.py'."""
+    separator: str | None = None
+    """Split documents wherever this text occurs, such as '<|endoftext|>'."""
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.text_column, self.encoding, self.separator)
 
 
 def make_corpus(config: DataSettings) -> OutputDir:
     require(config.shards is None or config.shards > 0, "--shards must be at least 1.")
     name = canonical_name(config.source)
     shards = config.shards or (CLIMBMIX_SHARDS if name == "climbmix" else None)
-    flags = {"--source": name, "--shards": shards, "--text-column": config.text_column}
+    require(config.separator != "", "--separator is empty. Give the text that stands between documents.")
+    check_encoding(config.encoding)
+    flags: dict[str, Any] = {"--source": name, "--shards": shards, "--text-column": config.text_column}
+    flags |= {"--encoding": config.encoding, "--include": list(config.include) or None, "--separator": config.separator}
     draft = draft_stage(config.dir)
     with draft.claim({}, overwrite=True):  # tells those who wait for us that we have begun
         try:
@@ -45,47 +59,48 @@ def make_corpus(config: DataSettings) -> OutputDir:
 def _make_or_mend(config: DataSettings, flags: dict[str, Any]) -> None:
     stage, name = corpus_stage(config.dir), flags["--source"]
     exists = (stage.folder / CONFIG).exists()
-    same_flags = exists and not config.overwrite and flags.items() <= stage.settings(REMEDY).items()
+    same_flags = exists and not config.overwrite and all(stage.settings(REMEDY).get(k) == v for k, v in flags.items())
     if same_flags and (is_on_hub(name) or name == "builtin") and _is_intact(stage):
         return say(f"{stage.folder} is already complete.")  # no need to ask the network
 
-    source = find_source(name, flags["--shards"], config.dir)
+    source = find_source(name, flags["--shards"], config.dir, include=config.include)
     checksums = {file.name: file.checksum[:16] for file in source.files}
     settings = flags | {"the source's checksum": fingerprint(checksums)}
     if same_flags:
         _refuse_changed_files(stage, checksums)
-    notes = {"files": checksums, "plan": _plan_in_advance(source, config.text_column)}
+    notes = {"files": checksums, "plan": _plan_in_advance(source, config.read_options)}
     if exists and config.overwrite:  # the old corpus stays until the new one is whole
         new = OutputDir(draft_stage(config.dir).folder / "corpus", stage.kind)
         with new.claim(settings, overwrite=True, **notes):
-            _fill(new, source, config.text_column)
+            _fill(new, source, config.read_options)
         with stage.claim(settings, overwrite=True, **notes):
             publish(new.folder, stage.folder)
         return
     with stage.claim(settings, config.overwrite, **notes):
         if _is_intact(stage):
             return say(f"{stage.folder} is already complete.")
-        _fill(stage, source, config.text_column)
+        _fill(stage, source, config.read_options)
 
 
-def _plan_in_advance(source: Source, column: str | None) -> dict[str, Any] | None:
+def _plan_in_advance(source: Source, options: ReadOptions) -> dict[str, Any] | None:
     """What lets later stages start during the downloads."""
     if not (source.from_web and source.is_sharded):
         return None
     shards = planned_shards(source)
+    files = [[file.checksum, names] for file, names in shards.items()]
     return {
         "shards": [name for names in shards.values() for name in names],
-        "fingerprint": fingerprint([column, [[file.checksum, names] for file, names in shards.items()]]),
+        "fingerprint": fingerprint([options.column, files, *filter(None, [options.separator])]),
         "from_web": True,
         "bytes": sum(file.size for file in source.files),
     }
 
 
-def _fill(stage: OutputDir, source: Source, column: str | None) -> None:
+def _fill(stage: OutputDir, source: Source, options: ReadOptions) -> None:
     require_space(stage.folder, space_needed(source, stage.folder), f"The corpus from {source.name}")
     remarks = Remarks()
     try:
-        names = gather(source, column, stage.folder, remarks)
+        names = gather(source, options, stage.folder, remarks)
     except UserError:
         # The user will mend the source or the flags. What we made so far must not stand in the way then,
         # unless it took downloading.
@@ -93,7 +108,7 @@ def _fill(stage: OutputDir, source: Source, column: str | None) -> None:
             remove(stage.folder)
         raise
     checksums = _checksums(stage.folder, names)
-    plan = _plan_in_advance(source, column) or {
+    plan = _plan_in_advance(source, options) or {
         "shards": names,
         "fingerprint": fingerprint(checksums),
         "from_web": source.from_web,

@@ -78,10 +78,18 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
             ) from None
 
 
+def check_encoding(name: str | None) -> None:
+    try:
+        "".encode(name or "utf-8")
+    except (LookupError, UnicodeError):
+        raise UserError(f"--encoding {name} is not known. Give a name such as cp1250, latin-1 or shift_jis.") from None
+
+
 def encoding_of(path: Path, given: str | None = None) -> str:
     """Unicode announces itself. Code pages can only be guessed, so we take just one on trust, Windows-1252."""
     import chardet
 
+    check_encoding(given)
     with open_bytes(path) as stream:  # the evidence is at the first accent, which we seek for 512 MB
         blocks = iter(lambda: stream.read(8192), b"")
         head = next(blocks, b"")

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from nanochat.runtime.errors import UserError, require
 DOCUMENT_LIMIT = 1_000_000  # characters; a longer text is cut into pieces
 PIECE_LENGTH = 100_000
 LIKELY_COLUMNS = ("text", "content", "contents", "body", "document", "article", "story", "raw_content")
+END_OF_TEXT = "<|endoftext|>"
 SAMPLE_RECORDS = 100
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # half an emoji, which JSON can hold and UTF-8 cannot
 
@@ -24,26 +26,57 @@ Remarks = Counter[str]  # what a user should know about a file, and how often it
 Records = Iterator[tuple[str, dict[str, Any]]]  # each with its line or row
 
 
-def documents_in(
-    path: Path, format: Format, column: str | None, remarks: Remarks, encoding: str | None = None
-) -> Iterator[str]:
+@dataclass(frozen=True)
+class ReadOptions:
+    column: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+
+
+def documents_in(path: Path, format: Format, options: ReadOptions, remarks: Remarks) -> Iterator[str]:
     if path.stat().st_size == 0:
         raise NoText(path, "is empty", "Copy it again, or move it away.")
+    column = options.column
     if format == "parquet":
-        yield from _texts(path, _parquet_records(path, column), column, remarks)
-        return
-    given, encoding = encoding, decoding.encoding_of(path, encoding)
-    if encoding == "cp1252" and not given:
-        remarks["files read as Windows-1252 (--encoding names another)"] += 1
-    if format == "text":
-        with decoding.open_text(path, encoding) as stream:
-            first = stream.read(DOCUMENT_LIMIT + 1)
-            if len(first) <= DOCUMENT_LIMIT and not first.strip():
-                raise NoText(path, "is empty", "Copy it again, or move it away.")
-            yield from _within_limit(first, iter(lambda: stream.read(decoding.BLOCK), ""), remarks)
-        return
-    records = read_records(path, LIKELY_COLUMNS if column is None else [column], encoding, format=format)
-    yield from _texts(path, records, column, remarks)
+        texts = _texts(path, _parquet_records(path, column), column, remarks)
+    else:
+        encoding = decoding.encoding_of(path, options.encoding)
+        if encoding == "cp1252" and not options.encoding:
+            remarks["files read as Windows-1252 (--encoding names another)"] += 1
+        if format == "text":
+            yield from _text_file(path, encoding, options.separator, remarks)
+            return
+        records = read_records(path, LIKELY_COLUMNS if column is None else [column], encoding, format=format)
+        texts = _texts(path, records, column, remarks)
+    for text in texts:
+        yield from _split([text], options.separator, remarks) if options.separator else _within_limit(text, (), remarks)
+
+
+def _text_file(path: Path, encoding: str, separator: str | None, remarks: Remarks) -> Iterator[str]:
+    with decoding.open_text(path, encoding) as stream:
+        first, more = stream.read(DOCUMENT_LIMIT + 1), iter(lambda: stream.read(decoding.BLOCK), "")
+        if len(first) <= DOCUMENT_LIMIT and not first.strip():
+            raise NoText(path, "is empty", "Copy it again, or move it away.")
+        if separator and separator not in first:
+            remarks["text files with no --separator in their first million characters"] += 1
+        if not separator and END_OF_TEXT in first:
+            remarks[f"files that hold {END_OF_TEXT} as plain text (--separator '{END_OF_TEXT}' splits there)"] += 1
+        yield from (
+            _split(chain([first], more), separator, remarks) if separator else _within_limit(first, more, remarks)
+        )
+
+
+def _split(blocks: Iterable[str], separator: str, remarks: Remarks) -> Iterator[str]:
+    """The documents between separators, without the line ends that set a separator apart."""
+    rest = ""
+    for block in chain(blocks, [None]):
+        *documents, rest = [rest, ""] if block is None else (rest + block).split(separator)
+        for text in filter(str.strip, documents):
+            yield from _within_limit(text.strip("\n"), (), remarks)
+        if len(rest) > 2 * DOCUMENT_LIMIT:
+            end = boundary(rest, len(rest) - 2 * PIECE_LENGTH, len(rest) - PIECE_LENGTH)
+            yield from _within_limit(rest[:end], (), remarks)
+            rest = rest[end:]
 
 
 def boundary(text: str, low: int, high: int) -> int:
@@ -114,7 +147,7 @@ def _texts(path: Path, records: Records, column: str | None, remarks: Remarks) -
             except UnicodeEncodeError:
                 text = LONE_SURROGATE.sub("\ufffd", text)
                 remarks["records in which half a character was replaced by U+FFFD"] += 1
-        yield from _within_limit(text, (), remarks)
+        yield text
 
 
 def _sample(records: Records) -> list[tuple[str, dict[str, Any]]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from nanochat.data.formats import extension, format_of
@@ -11,7 +12,7 @@ from nanochat.runtime.output_dir import CONFIG
 Skipped = dict[str, list[str]]  # a reason, and the files that it applies to
 
 
-def find_files(root: Path, workspace: Path, skipped: Skipped) -> list[Path]:
+def find_files(root: Path, workspace: Path, skipped: Skipped, include: tuple[str, ...] = ()) -> list[Path]:
     """Sorted by name, so that the corpus does not depend on the order in which a disk lists them."""
     visited = {root.resolve()}
 
@@ -22,7 +23,7 @@ def find_files(root: Path, workspace: Path, skipped: Skipped) -> list[Path]:
             return "is a broken link or no ordinary file"
         if path.resolve() == workspace.resolve() or _is_ours(path / CONFIG if path.is_dir() else path):
             return "was made by nanochat"
-        if path.is_file() and not format_of(path.name):
+        if path.is_file() and not format_of(path.name) and not is_included(path.relative_to(root).as_posix(), include):
             return f"ends in {extension(path.name)}" if extension(path.name) else "has no extension"
         if path.is_dir() and path.resolve() in visited:
             return "is a folder that was already read"
@@ -43,6 +44,13 @@ def find_files(root: Path, workspace: Path, skipped: Skipped) -> list[Path]:
                 yield path
 
     return list(walk(root))
+
+
+def is_included(name: str, patterns: tuple[str, ...]) -> bool:
+    """Whether a pattern matches the path within the folder, or its last part. `*` also matches `/`."""
+    return any(
+        fnmatchcase(name.lower(), glob.lower()) or fnmatchcase(name.lower(), f"*/{glob.lower()}") for glob in patterns
+    )
 
 
 def _is_ours(path: Path) -> bool:

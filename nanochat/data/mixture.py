@@ -21,11 +21,11 @@ SPILLED = np.dtype([("token", "<u4"), ("learned", "?")])
 
 
 @dataclass(frozen=True)
-class Source:
+class ConversationSource:
     name: str
     fingerprint: str
     epochs: float  # a fraction takes a random part
-    conversations: Callable[[], Iterator[Conversation]]
+    conversations: Callable[..., Iterator[Conversation]]
     file: Path | None = None  # if it is the user's own
 
 
@@ -46,7 +46,7 @@ def fit(tokenizer: Tokenizer, conversation: Conversation, context: int) -> tuple
     return ids[: context + 1], mask[: context + 1], "cut" if len(ids) > context + 1 else "whole"
 
 
-def spill(source: Source, tokenizer: Tokenizer, context: int, path: Path, rank: int, ranks: int) -> Spill:
+def spill(source: ConversationSource, tokenizer: Tokenizer, context: int, path: Path, rank: int, ranks: int) -> Spill:
     lengths, counts = [], Counter[str]()
     with path.open("wb") as file:
         for conversation in islice(source.conversations(), rank, None, ranks):
@@ -60,7 +60,7 @@ def spill(source: Source, tokenizer: Tokenizer, context: int, path: Path, rank: 
 
 
 def pack_mixture(
-    sources: list[Source], spills: list[list[Spill]], path: Path, context: int, vocab_size: int, seed: int
+    sources: list[ConversationSource], spills: list[list[Spill]], path: Path, context: int, vocab_size: int, seed: int
 ) -> None:
     """`spills[source][rank]` -> the rows at `path`."""
     random = np.random.RandomState(seed)

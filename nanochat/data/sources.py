@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from nanochat.data.folders import Skipped, find_files
+from nanochat.data.folders import Skipped, find_files, is_included
 from nanochat.data.formats import KNOWN_EXTENSIONS, Format, extension, format_of, is_compressed, is_paperwork
 from nanochat.data.hub_layout import choose_files
 from nanochat.runtime.console import say
@@ -73,11 +73,11 @@ def canonical_name(name: str) -> str:
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
-def find_source(name: str, shards: int | None, workspace: Path) -> Source:
+def find_source(name: str, shards: int | None, workspace: Path, include: tuple[str, ...] = ()) -> Source:
     if name == "builtin":
         python = SourceFile("Python's documentation", 3_000_000, platform.python_version(), None)
         return Source(name, [python], [])
-    return _on_hub(name, shards) if is_on_hub(name) else _on_disk(Path(name), shards, workspace)
+    return _on_hub(name, shards) if is_on_hub(name) else _on_disk(Path(name), shards, workspace, include)
 
 
 def _on_hub(name: str, shards: int | None) -> Source:
@@ -97,17 +97,20 @@ def _on_hub(name: str, shards: int | None) -> Source:
     return Source(name, described(_first(train, shards)), described(validation[-1:]))
 
 
-def _on_disk(root: Path, shards: int | None, workspace: Path) -> Source:
+def _on_disk(root: Path, shards: int | None, workspace: Path, include: tuple[str, ...]) -> Source:
     skipped: Skipped = {}
     if root.is_dir():
-        paths = find_files(root, workspace, skipped)
-        require(paths, f"{root} holds no file that ends in {KNOWN_EXTENSIONS}. Choose another --source.")
+        paths = find_files(root, workspace, skipped, include)
+        require(paths, f"{root} holds no file that ends in {KNOWN_EXTENSIONS}. Name other text with --include '*.py'.")
     else:
         choices = "--source takes builtin, climbmix, hf:OWNER/NAME, or a file or folder."
         require(root.exists(), f"{root} does not exist. {choices}")
         require(root.is_file(), f"{root} is a pipe or device, and we read twice. Save its text in a file.")
-        readable = format_of(root.name) or not extension(root.name)
-        require(readable, f"{root} is in no format that we read. Save or rename it as {KNOWN_EXTENSIONS}.")
+        readable = format_of(root.name) or not extension(root.name) or is_included(root.name, include)
+        require(
+            readable,
+            f"{root} is in no format that we read. Save or rename it as {KNOWN_EXTENSIONS}, or give --include.",
+        )
         paths = [root]
 
     def described(path: Path) -> SourceFile:

@@ -12,6 +12,7 @@ from collections import namedtuple
 
 import pytest
 
+from nanochat.cli import main
 from nanochat.data import build_corpus, decoding, shards
 from nanochat.data.corpus import Corpus, read_documents
 from nanochat.runtime.errors import UserError
@@ -201,3 +202,20 @@ def test_kills_at_random_moments_change_nothing(out, tmp_path, overwrite):
             shutil.rmtree(out)
     nanochat(*flags, out)
     assert snapshot(out) == snapshot(tmp_path / "whole")
+
+
+def test_flags_for_other_kinds_of_file(tmp_path, capsys):
+    polish = "Wczoraj byłem w Łodzi, gdzie zjadłem śniadanie z przyjaciółmi."
+    files = {"a.txt": "<|endoftext|>".join(sentences("a")), "b/c.py": "x = 1", "d.c": "int y;", "\x1b[2J.png": "?"}
+    source = write_files(tmp_path / "in", files | {"e.txt": polish.encode("cp1250")})
+    words = ["data", "--dir", str(tmp_path / "out"), "--source", str(source)]
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert "--encoding cp1250" in capsys.readouterr().err
+    main([*words, "--encoding", "cp1250"])
+    said = capsys.readouterr().err
+    assert "--separator '<|endoftext|>'" in said and "[2J.png" in said and "\x1b" not in said
+    more = ["--include", "*.py", "--include=*.c", "--separator", "<|endoftext|>", "--overwrite"]
+    main([*words, "--encoding", "cp1250", *more])
+    train, val = stored(tmp_path / "out")
+    assert sorted(train + val) == sorted([*sentences("a"), "x = 1", "int y;", polish])

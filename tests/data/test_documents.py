@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanochat.data import decoding, documents, json_records
-from nanochat.data.documents import Remarks, documents_in
+from nanochat.data.documents import ReadOptions, Remarks, documents_in
 from nanochat.data.formats import format_of
 from nanochat.runtime.errors import UserError
 from tests.data.workspaces import json_lines, parquet, write_files
@@ -42,9 +42,9 @@ def zstd(data):
     return pyarrow.compress(data, "zstd", asbytes=True)
 
 
-def read(tmp_path, name, contents, column=None, encoding=None):
+def read(tmp_path, name, contents, column=None, **options):
     path = write_files(tmp_path, {name: contents}) / name
-    return list(documents_in(path, format_of(name), column, Remarks(), encoding))
+    return list(documents_in(path, format_of(name), ReadOptions(column, **options), Remarks()))
 
 
 CLEAN = {
@@ -224,6 +224,16 @@ def test_a_long_text_is_cut_without_loss(tmp_path, monkeypatch, text):
     for pieces in read(tmp_path, "a.txt", text), read(tmp_path, "a.parquet", parquet(text=[text])):
         assert "".join(pieces) == text
         assert all(0 < len(piece) <= 200 and piece.endswith(text[-2:]) for piece in pieces)
+
+
+@pytest.mark.parametrize("block", [7, 50, 333])
+def test_a_separator_splits_wherever_the_blocks_end(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(documents, "DOCUMENT_LIMIT", 100)
+    monkeypatch.setattr(documents, "PIECE_LENGTH", 40)
+    monkeypatch.setattr(decoding, "BLOCK", block)
+    stories = [f"Story {index}.\n\nThe end." for index in range(30)]
+    pieces = read(tmp_path, "a.txt", "\n<end>\n".join([*stories, "", "word " * 200]), separator="<end>")
+    assert pieces[:30] == stories and "".join(pieces[30:]).strip("\n") == "word " * 200
 
 
 some_texts = st.lists(st.text(max_size=30).filter(str.strip), min_size=1, max_size=8)
