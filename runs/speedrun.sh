@@ -11,7 +11,9 @@ export NANOCHAT_DIR=${NANOCHAT_DIR:-out}
 base=$NANOCHAT_DIR/base sft=$NANOCHAT_DIR/sft
 device=(--device-type "$DEVICE_TYPE")
 core=(${BUNDLE:+--bundle "$BUNDLE"})
-text=(--source "$SOURCE" ${SHARDS:+--shards "$SHARDS"})
+sources=("$SOURCE") # several have spaces between them, but so may one path
+[ -e "${SOURCE/#\~/$HOME}" ] || read -ra sources <<<"$SOURCE"
+shards=(${SHARDS:+--shards "$SHARDS"})
 tasks=(${TASK_DATA:+--task-data "$TASK_DATA"})
 conversations=(${SFT_DATA:+--data $SFT_DATA} "${tasks[@]}")
 price=(${PRICE:+--price "$PRICE"})
@@ -41,10 +43,10 @@ stage() { "$@" & wait $!; }
 on_all_ranks() { stage $(command -v setsid) torchrun --standalone --nproc-per-node "$RANKS" -m nanochat -- "$@" "${device[@]}"; }
 
 # A broken node stops the script here. Each rank of the stages below binds itself to its GPU's NUMA node.
-[ -n "${SKIP_DOCTOR:-}" ] || stage nanochat doctor --recipe "$RECIPE" "${text[@]}" "${price[@]}" "${device[@]}"
+[ -n "${SKIP_DOCTOR:-}" ] || stage nanochat doctor --recipe "$RECIPE" --source "${sources[0]}" "${shards[@]}" "${price[@]}" "${device[@]}"
 
 # Everything is downloaded before the GPUs start, while the tokenizer and the packer work on what has come.
-nanochat data "${text[@]}" & the_text=$!
+nanochat data --source "${sources[@]}" ${MIX:+--mix $MIX} "${shards[@]}" & the_text=$!
 nanochat fetch "${core[@]}" "${conversations[@]}" "${device[@]}" & the_rest=$!
 stage nanochat tokenizer --vocab-size "$VOCAB_SIZE" --wait
 stage nanochat pack --max-seq-len "$SEQ_LEN" --crop --wait

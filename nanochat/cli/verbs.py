@@ -19,6 +19,7 @@ VERBS = {
     "data": "gather text into a corpus",
     "tokenizer": "train a tokenizer on the corpus",
     "pack": "tokenize the corpus and pack it into rows",
+    "inspect": "show the text, tokens and conversations that will be trained on",
     "fetch": "download what evaluation and fine-tuning will need",
     "pretrain": "train a model on the rows",
     "sft": "fine-tune a model on conversations",

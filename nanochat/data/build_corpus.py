@@ -18,12 +18,12 @@ from nanochat.data.corpus import Split
 from nanochat.data.decoding import NoText
 from nanochat.data.documents import ReadOptions, Remarks, documents_in
 from nanochat.data.parquet import count_rows, open_parquet
-from nanochat.data.shards import hold_out, shard_name, write_shard, write_split
+from nanochat.data.shards import hold_out, sample_last, shard_name, write_shard, write_split
 from nanochat.data.sources import Source, SourceFile
 from nanochat.runtime import hub
 from nanochat.runtime.console import progress, size
 from nanochat.runtime.errors import UserError
-from nanochat.runtime.files import atomic, remove
+from nanochat.runtime.files import atomic
 
 LARGEST_SHARD = 150_000_000  # bytes of parquet; a larger file becomes several shards
 # On the corpus's own disk, not in the home folder, which on a rented machine is often small.
@@ -38,58 +38,70 @@ def planned_shards(source: Source) -> dict[SourceFile, list[str]]:
         numbers = count()
         for file in files:
             parts = 1 if source.name == "climbmix" else max(1, math.ceil(file.size / LARGEST_SHARD))
-            plan[file] = [shard_name(split, number) for number in islice(numbers, parts)]
+            plan[file] = [shard_name(split, number, source.tag) for number in islice(numbers, parts)]
     return plan
 
 
-def space_needed(source: Source, folder: Path) -> int:
-    """Bytes still to be written, downloads that wait to be converted included."""
+def space_needed(source: Source) -> int:
+    """Bytes to be written, downloads that wait to be converted included."""
     sizes = sorted(file.size for file in source.files) if source.from_web else []
     waiting = sizes[-hub.PARALLEL_DOWNLOADS :] if source.is_sharded else sizes
-    present = sum(path.lstat().st_size for path in folder.rglob("*"))
     if source.name == "climbmix":  # its downloads are its shards
-        return sum(sizes) - present
-    return sum(file.stored_size for file in source.files) + sum(waiting) - present
+        return sum(sizes)
+    return sum(file.stored_size for file in source.files) + sum(waiting)
 
 
-def gather(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> list[str]:
-    """Writes the shards that `folder` lacks, and returns the names of all."""
+def write_source(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> Generator[str, None, None]:
+    """Writes the shards that `folder` lacks, and yields the name of each shard once it is there."""
     write = _keep_shape if source.is_sharded else _cut_stream
-    names = write(source, options, folder, remarks)
-    for split, purpose in (("train", "training"), ("val", "validation")):
-        if not any(count_rows(folder / name) for name in names if name.startswith(split)):
-            reasons = "".join(f" {files[0]} {reason}." for reason, files in source.skipped.items())
-            raise UserError(f"{source.name} has no text for {purpose}.{reasons} Check --source and --text-column.")
-    remove(folder / DOWNLOADS)
-    return names
+    yield from write(source, options, folder, remarks)
 
 
-def _keep_shape(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> list[str]:
+def _keep_shape(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> Iterator[str]:
     plan = planned_shards(source)
     lacking = [file for file, names in plan.items() if not all((folder / name).exists() for name in names)]
-    uses = Counter(file.checksum for file in lacking)  # files with the same bytes share one download
+    wanted, uses = set(lacking), Counter(file.checksum for file in lacking)  # equal files share one download
     with closing(_local_copies(lacking, folder)) as copies:
-        for file, path in copies:
-            shards = [folder / name for name in plan[file]]
-            try:
-                if source.name == "climbmix" and options == ReadOptions() and _is_a_shard(path):
-                    _adopt(path, shards[0])
-                else:
-                    _convert(path, shards, options, remarks)
-            except UserError as error:
-                raise _renamed(error, file, path) from None
-            uses[file.checksum] -= 1
-            if source.from_web and not uses[file.checksum]:
-                path.resolve().unlink()
-    return [name for names in plan.values() for name in names]
+        for file, names in plan.items():
+            if file in wanted:
+                _, path = next(copies)
+                try:
+                    if source.name == "climbmix" and options == ReadOptions() and _is_a_shard(path):
+                        _adopt(path, folder / names[0])
+                    else:
+                        _convert(path, [folder / name for name in names], options, remarks)
+                except UserError as error:
+                    raise _renamed(error, file, path) from None
+                uses[file.checksum] -= 1
+                if source.from_web and not uses[file.checksum]:
+                    path.resolve().unlink()
+            yield from names
 
 
-def _cut_stream(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> list[str]:
-    def documents(files: list[SourceFile]) -> Iterator[str]:
-        if source.name == "builtin":
-            yield from builtin_documents()
-            return
-        with closing(_local_copies(files, folder)) as copies:
+def _cut_stream(source: Source, options: ReadOptions, folder: Path, remarks: Remarks) -> Iterator[str]:
+    train, val = (documents_of(source, files, options, folder, remarks) for files in (source.train, source.val))
+    if source.val:
+        yield from write_split(folder, "val", val, source.tag) + write_split(folder, "train", train, source.tag)
+        return
+    held_out: list[str] = []
+    names = write_split(folder, "train", split_off(source, train, held_out), source.tag)
+    yield from write_split(folder, "val", held_out, source.tag) + names
+
+
+def split_off(source: Source, documents: Iterator[str], validation: list[str]) -> Iterator[str]:
+    """Yields the training documents. The last files of a folder may be unlike the rest, so it gives a sample."""
+    return hold_out(sample_last(documents) if source.sampled and len(source.train) > 1 else documents, validation)
+
+
+def documents_of(
+    source: Source, files: list[SourceFile], options: ReadOptions, folder: Path, remarks: Remarks, lazy: bool = False
+) -> Generator[str, None, None]:
+    """With `lazy`, a file is downloaded only when its turn comes."""
+    if source.name == "builtin":
+        yield from builtin_documents()
+        return
+    for batch in [[file] for file in files] if lazy and source.from_web else [files]:
+        with closing(_local_copies(batch, folder)) as copies:
             for file, path in copies:
                 try:
                     yield from documents_in(path, file.format, options, remarks)
@@ -97,13 +109,6 @@ def _cut_stream(source: Source, options: ReadOptions, folder: Path, remarks: Rem
                     if len(files) == 1 or not isinstance(error, NoText):
                         raise _renamed(error, file, path) from None
                     source.skipped.setdefault(error.reason, []).append(file.name)
-
-    if source.val:
-        names = write_split(folder, "val", documents(source.val))
-        return names + write_split(folder, "train", documents(source.train))
-    held_out: list[str] = []
-    names = write_split(folder, "train", hold_out(documents(source.train), held_out))
-    return names + write_split(folder, "val", held_out)
 
 
 def _local_copies(files: list[SourceFile], folder: Path) -> Generator[tuple[SourceFile, Path], None, None]:

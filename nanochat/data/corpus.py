@@ -40,6 +40,8 @@ class Corpus:
     fingerprint: str  # names the contents
     from_web: bool
     size_estimate: int  # bytes on disk when complete
+    sources: tuple[str, ...] = ()  # in the order of the flags
+    shuffled: bool = False  # whether training shuffles all its rows together
 
     @classmethod
     def open(cls, workspace: Path, wait: bool = False) -> "Corpus":
@@ -54,7 +56,12 @@ class Corpus:
             # An unfinished plan counts once `data` has accepted it, or if nobody will come to change it.
             trusted = not replacing and (stage.finished or not wait or stage.is_running())
             if trusted and (plan := _stored_plan(stage)):
-                return cls(workspace, tuple(plan["shards"]), plan["fingerprint"], plan["from_web"], plan["bytes"])
+                config = read_record(stage.folder / CONFIG, stage.kind, _remedy(workspace))
+                source = config["settings"].get("--source", [])
+                made_from = tuple(source if isinstance(source, list) else [source]), config.get("shuffled", False)
+                return cls(
+                    workspace, tuple(plan["shards"]), plan["fingerprint"], plan["from_web"], plan["bytes"], *made_from
+                )
             if running or replacing:
                 require(wait, f"`nanochat data` is still at work on {stage.folder}. Add --wait, or let it end.")
                 sightings += 1
@@ -78,6 +85,12 @@ class Corpus:
         plan = _stored_plan(corpus_stage(self.workspace))
         same = plan and plan["fingerprint"] == self.fingerprint
         require(same, f"The corpus in {self.workspace} was replaced while in use. Run this command again.")
+
+
+def source_of(shard: Path) -> int:
+    """Which source a shard, or its file of rows, came from, counting from 0. The second's is shard_00007_2."""
+    words = shard.stem.split("_")
+    return int(words[2]) - 1 if len(words) > 2 else 0
 
 
 def read_documents(shard: Path) -> Iterator[str]:

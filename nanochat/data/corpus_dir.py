@@ -1,14 +1,16 @@
 """Filling `DIR/corpus` from a source, so that repeating the command resumes, mends or skips the work."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanochat.data.build_corpus import gather, planned_shards, space_needed
+from nanochat.data.build_corpus import planned_shards
 from nanochat.data.corpus import corpus_stage, draft_stage
 from nanochat.data.decoding import check_encoding
 from nanochat.data.documents import ReadOptions, Remarks
+from nanochat.data.mix_sources import SourceMix, leader
 from nanochat.data.sources import CLIMBMIX_SHARDS, Source, canonical_name, find_source, is_on_hub
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
@@ -21,8 +23,10 @@ REMEDY = "Delete the corpus folder and run the same command again."
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(StageSettings):
-    source: str = "builtin"
-    """builtin (the prose that ships with Python), climbmix, hf:REPO, hf:REPO:SUBSET, or a file or folder."""
+    source: tuple[str, ...] = ("builtin",)
+    """One or more of: builtin (the prose that ships with Python), climbmix, hf:REPO[:SUBSET], a file or folder."""
+    mix: tuple[float, ...] = ()
+    """Each source's share of the text, such as 80 20. By default all the text of each is used."""
     shards: int | None = None
     """How many training files to take from the Hub or a folder of parquet. Default: all; of climbmix, 170."""
     text_column: str | None = None
@@ -34,19 +38,33 @@ class DataSettings(StageSettings):
     separator: str | None = None
     """Split documents wherever this text occurs, such as '<|endoftext|>'."""
 
+    def __post_init__(self) -> None:
+        for name in ("source", "include"):  # from Python, one may be given without a list
+            value = getattr(self, name)
+            object.__setattr__(self, name, tuple(map(str, [value] if isinstance(value, str | Path) else value)))
+
     @property
     def read_options(self) -> ReadOptions:
         return ReadOptions(self.text_column, self.encoding, self.separator)
 
 
 def make_corpus(config: DataSettings) -> OutputDir:
+    names, mix = [canonical_name(name) for name in config.source], list(config.mix)
+    require(names and len(set(names)) == len(names), "Give --source one or more sources, each of them once.")
+    require(len(mix) in (0, len(names)), f"--mix has {len(mix)} shares for {len(names)} sources. Give one for each.")
+    require(all(0 < share < math.inf for share in mix), "Each share of --mix must be above zero.")
     require(config.shards is None or config.shards > 0, "--shards must be at least 1.")
-    name = canonical_name(config.source)
-    shards = config.shards or (CLIMBMIX_SHARDS if name == "climbmix" else None)
     require(config.separator != "", "--separator is empty. Give the text that stands between documents.")
     check_encoding(config.encoding)
-    flags: dict[str, Any] = {"--source": name, "--shards": shards, "--text-column": config.text_column}
-    flags |= {"--encoding": config.encoding, "--include": list(config.include) or None, "--separator": config.separator}
+    flags = {
+        "--source": names if len(names) > 1 else names[0],
+        "--mix": mix if mix and len(names) > 1 else None,
+        "--shards": config.shards or (CLIMBMIX_SHARDS if names == ["climbmix"] else None),
+        "--text-column": config.text_column,
+        "--encoding": config.encoding,
+        "--include": list(config.include) or None,
+        "--separator": config.separator,
+    }
     draft = draft_stage(config.dir)
     with draft.claim({}, overwrite=True):  # tells those who wait for us that we have begun
         try:
@@ -57,65 +75,84 @@ def make_corpus(config: DataSettings) -> OutputDir:
 
 
 def _make_or_mend(config: DataSettings, flags: dict[str, Any]) -> None:
-    stage, name = corpus_stage(config.dir), flags["--source"]
+    stage, names = corpus_stage(config.dir), [canonical_name(name) for name in config.source]
     exists = (stage.folder / CONFIG).exists()
-    same_flags = exists and not config.overwrite and all(stage.settings(REMEDY).get(k) == v for k, v in flags.items())
-    if same_flags and (is_on_hub(name) or name == "builtin") and _is_intact(stage):
+    stored = read_record(stage.folder / CONFIG, stage.kind, REMEDY) if exists and not config.overwrite else {}
+    same_flags = stored and all(stored["settings"].get(flag) == value for flag, value in flags.items())
+    if same_flags and all(is_on_hub(name) or name == "builtin" for name in names) and _is_intact(stage):
         return say(f"{stage.folder} is already complete.")  # no need to ask the network
 
-    source = find_source(name, flags["--shards"], config.dir, include=config.include)
-    checksums = {file.name: file.checksum[:16] for file in source.files}
+    # ClimbMix comes shuffled, and keeps the records' order. So does a corpus that was begun without this note.
+    shuffled = stored.get("shuffled", False) if same_flags else names != ["climbmix"]
+    mix = _find_sources(config, names, shuffled)
+    checksums = mix.checksums()
     settings = flags | {"the source's checksum": fingerprint(checksums)}
     if same_flags:
         _refuse_changed_files(stage, checksums)
-    notes = {"files": checksums, "plan": _plan_in_advance(source, config.read_options)}
+    notes = {"files": checksums, "plan": _plan_in_advance(mix, config.read_options), "shuffled": shuffled}
     if exists and config.overwrite:  # the old corpus stays until the new one is whole
         new = OutputDir(draft_stage(config.dir).folder / "corpus", stage.kind)
         with new.claim(settings, overwrite=True, **notes):
-            _fill(new, source, config.read_options)
+            _fill(new, mix, config.read_options)
         with stage.claim(settings, overwrite=True, **notes):
             publish(new.folder, stage.folder)
         return
     with stage.claim(settings, config.overwrite, **notes):
         if _is_intact(stage):
             return say(f"{stage.folder} is already complete.")
-        _fill(stage, source, config.read_options)
+        _fill(stage, mix, config.read_options)
 
 
-def _plan_in_advance(source: Source, options: ReadOptions) -> dict[str, Any] | None:
+def _find_sources(config: DataSettings, names: list[str], shuffled: bool) -> SourceMix:
+    shares, sources = tuple(config.mix) if len(names) > 1 else (), []
+    for index, name in enumerate(names):
+        follows = shares and index != leader(shares)  # then its share decides how much is read
+        shards = None if follows else config.shards or (CLIMBMIX_SHARDS if name == "climbmix" else None)
+        source = find_source(name, shards, config.dir, include=config.include)
+        sources.append(replace(source, tag=f"_{index + 1}" * (len(names) > 1), sampled=shuffled))
+    return SourceMix(sources, shares)
+
+
+def _plan_in_advance(mix: SourceMix, options: ReadOptions) -> dict[str, Any] | None:
     """What lets later stages start during the downloads."""
-    if not (source.from_web and source.is_sharded):
+    if not mix.is_planned:
         return None
-    shards = planned_shards(source)
-    files = [[file.checksum, names] for file, names in shards.items()]
+    files = [[file.checksum, names] for source in mix.whole for file, names in planned_shards(source).items()]
+    contents: list[Any] = [options.column, files, *filter(None, [options.separator])]
+    if mix.shares:
+        contents += [mix.shares, list(mix.checksums().values()), options.encoding]
     return {
-        "shards": [name for names in shards.values() for name in names],
-        "fingerprint": fingerprint([options.column, files, *filter(None, [options.separator])]),
+        "shards": mix.planned_names(),
+        "fingerprint": fingerprint(contents),
         "from_web": True,
-        "bytes": sum(file.size for file in source.files),
+        "bytes": mix.size_estimate(),
     }
 
 
-def _fill(stage: OutputDir, source: Source, options: ReadOptions) -> None:
-    require_space(stage.folder, space_needed(source, stage.folder), f"The corpus from {source.name}")
+def _fill(stage: OutputDir, mix: SourceMix, options: ReadOptions) -> None:
+    title = " and ".join(source.name for source in mix.sources)
+    require_space(stage.folder, mix.space_needed(stage.folder), f"The corpus from {title}")
     remarks = Remarks()
     try:
-        names = gather(source, options, stage.folder, remarks)
+        names = mix.write(options, stage.folder, remarks)
     except UserError:
         # The user will mend the source or the flags. What we made so far must not stand in the way then,
         # unless it took downloading.
-        if not (source.from_web and source.is_sharded and any(stage.folder.glob("*/shard_*"))):
+        if not (mix.is_planned and any(stage.folder.glob("*/shard_*"))):
             remove(stage.folder)
         raise
     checksums = _checksums(stage.folder, names)
-    plan = _plan_in_advance(source, options) or {
+    plan = _plan_in_advance(mix, options) or {
         "shards": names,
         "fingerprint": fingerprint(checksums),
-        "from_web": source.from_web,
+        "from_web": any(source.from_web for source in mix.whole),
     }
     plan["bytes"] = sum((stage.folder / name).stat().st_size for name in names)
     stage.finish(plan=plan, checksums=checksums)
-    _report(source, remarks)
+    for source in mix.sources:
+        _report(source)
+    for remark, count in remarks.items():
+        say(f"{remark[0].upper()}{remark[1:]}: {count:,}.")
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, str | None]:
@@ -154,15 +191,14 @@ def _refuse_changed_files(stage: OutputDir, now: dict[str, str]) -> None:
     )
 
 
-def _report(source: Source, remarks: Remarks) -> None:
+def _report(source: Source) -> None:
     if source.val:
-        say(f"Validation is {source.val[0].name}.")
+        say(f"Validation{f' of {source.name}' * bool(source.tag)} is {source.val[0].name}.")
         if source.val[0].size > 2 * sum(file.size for file in source.train):
             say("Warning: that is most of the text. Of parquet shards, the last by name is validation.")
-    for reason, names in source.skipped.items():
+    for reason, seen in source.skipped.items():
+        names = list(dict.fromkeys(seen))  # a source may be read more than once
         say(f"Skipped {_some(names)}: {'each' if len(names) > 1 else 'it'} {reason}.")
-    for remark, count in remarks.items():
-        say(f"{remark[0].upper()}{remark[1:]}: {count:,}.")
 
 
 def _some(names: list[str]) -> str:

@@ -96,7 +96,7 @@ def pack_corpus(
             )
         counts = [read_record(job.counts, "rows", "Pack again with --overwrite.") for job in jobs]
         tokens, kept = (sum(count[key] for count in counts) for key in ("tokens", "kept"))
-        stage.finish(files=sizes, rows=rows, tokens=tokens, kept_tokens=kept)
+        stage.finish(files=sizes, rows=rows, tokens=tokens, kept_tokens=kept, shuffled=corpus.shuffled)
         print(
             f"{rows['train']:,} training and {rows['val']:,} validation rows of {context} tokens. "
             f"They hold {kept:,} of the text's {tokens:,} tokens ({kept / tokens:.0%})."

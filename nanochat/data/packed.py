@@ -4,7 +4,8 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat.data.rows import Rows
+from nanochat.data.corpus import source_of
+from nanochat.data.rows import SHUFFLE_SPAN, Rows
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import fingerprint
 from nanochat.runtime.output_dir import OutputDir
@@ -19,14 +20,33 @@ class PackedCorpus:
     val: Rows
     cropped: bool
     fingerprint: str
+    val_by_source: tuple[Rows, ...] = ()  # of a mixture, in the order of the flags
+    shares: tuple[float, ...] = ()  # of its training rows
+
+    def check_val_source(self, number: int | None) -> None:
+        sources = self.val_by_source or (self.val,)
+        require(
+            number is None or (1 <= number <= len(sources) and len(sources[number - 1])),
+            f"--val-source {number} has no validation rows. The corpus's sources count from 1 to {len(sources)}.",
+        )
 
     @classmethod
-    def open(cls, workspace: Path, tokenizer: Tokenizer, tokenizer_folder: Path, name: str = "rows") -> "PackedCorpus":
-        """Refuses rows that `tokenizer`, which came from `tokenizer_folder`, did not make."""
+    def open(
+        cls,
+        workspace: Path,
+        tokenizer: Tokenizer,
+        tokenizer_folder: Path,
+        name: str = "rows",
+        resumes: str | None = None,
+    ) -> "PackedCorpus":
+        """Refuses rows that `tokenizer`, which came from `tokenizer_folder`, did not make.
+
+        `resumes` is the fingerprint that a stopped run noted. It keeps its order, even if the rows were made again."""
         stage = OutputDir(workspace / name, "rows")
         words = ["nanochat", "pack", "--dir", str(workspace)]
         remedy = f"Run `{shlex.join(words)}` first."
-        settings, sizes = stage.settings(remedy), stage.result(remedy)["files"]
+        settings, result = stage.settings(remedy), stage.result(remedy)
+        sizes = result["files"]
         context = settings["--max-seq-len"]
         words += ["--max-seq-len", str(context), *["--crop"] * settings["--crop"], "--overwrite"]
         if tokenizer_folder != workspace / "tokenizer":
@@ -47,5 +67,19 @@ class PackedCorpus:
             if not file.is_file() or file.stat().st_size != size:
                 raise UserError(f"{file} is missing or cut short. {remedy}")
             splits[file.parent.name].append(file)
-        train, val = (Rows(files, context, tokenizer.vocab_size) for files in splits.values())
-        return cls(train, val, settings["--crop"], fingerprint(settings))
+
+        def rows(split: str, source: int | None = None, shuffle_all: bool = False) -> Rows:
+            files = [file for file in splits[split] if source in (None, source_of(file))]
+            return Rows(files, context, tokenizer.vocab_size, shuffle_all)
+
+        # Up to one span, the two orders are the same.
+        shuffle_all = result.get("shuffled", False) and len(rows("train")) > SHUFFLE_SPAN
+        shuffle_all = shuffle_all and resumes != fingerprint(settings)
+        train, identity = (
+            rows("train", None, shuffle_all),
+            fingerprint([settings, "shuffled"] if shuffle_all else settings),
+        )
+        count = 1 + max(map(source_of, splits["val"]))
+        sources = range(count if count > 1 else 0)
+        shares = tuple(len(rows("train", source)) / len(train) for source in sources)
+        return cls(train, rows("val"), settings["--crop"], identity, tuple(rows("val", s) for s in sources), shares)

@@ -38,6 +38,13 @@ def count_rows(path: Path) -> int:
         return file.metadata.num_rows
 
 
+def text_bytes(shard: Path) -> int:
+    """The length of a shard's text, from its footer alone. Parquet stores four bytes of length before each."""
+    with open_parquet(shard) as file:
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+    return sum(max(0, group.column(0).total_uncompressed_size - 4 * group.num_rows) for group in groups)
+
+
 def read_rows(path: Path, columns: Sequence[str], remedy: str = COPY_AGAIN) -> Iterator[dict[str, Any]]:
     with open_parquet(path, remedy) as file:
         rows_before = 0

@@ -15,7 +15,7 @@ from nanochat.data.batches import Batch
 from nanochat.runtime.files import atomic
 
 Row = tuple[np.ndarray, np.ndarray]  # tokens and mask, each at most T+1 long
-SHUFFLE_SPAN = 2**16  # rows are shuffled within runs of this many, so that reading stays local on a slow disk
+SHUFFLE_SPAN = 2**16  # text that comes shuffled is read in runs of this many rows, which suits a slow disk
 
 
 def row_dtype(context: int, vocab_size: int) -> np.dtype:
@@ -41,12 +41,16 @@ def permutation(size: int, *seeds: int) -> np.ndarray:
 class Rows:
     """Several files of rows, memory-mapped and read as one."""
 
-    def __init__(self, files: list[Path], context: int, vocab_size: int) -> None:
+    span = 0  # rows that are shuffled together, if not SHUFFLE_SPAN
+
+    def __init__(self, files: list[Path], context: int, vocab_size: int, shuffle_all: bool = False) -> None:
         self.context, self._dtype = context, row_dtype(context, vocab_size)
         self._files = [file for file in files if file.stat().st_size]
         self._starts = np.cumsum([0, *(file.stat().st_size // self._dtype.itemsize for file in self._files)])
         # Each map holds a file open, and a corpus may have thousands.
         self._map = lru_cache(maxsize=64)(lambda index: np.memmap(self._files[index], self._dtype, mode="r"))
+        if shuffle_all:
+            self.span = max(1, len(self))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -62,10 +66,10 @@ class Rows:
 
     def shuffled(self, start: int, stop: int, seed: int) -> Batch:
         """Part of an endless stream in which each epoch holds every row once, in an order of its own."""
-        indices = []
+        indices, span = [], self.span or SHUFFLE_SPAN
         for place in range(start, stop):
             epoch, index = divmod(place, len(self))
-            first = index - index % SHUFFLE_SPAN
-            order = permutation(min(SHUFFLE_SPAN, len(self) - first), seed, epoch, first)
+            first = index - index % span
+            order = permutation(min(span, len(self) - first), seed, epoch, first)
             indices.append(first + order[index - first])
         return self.read(np.array(indices, dtype=np.int64))

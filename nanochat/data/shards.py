@@ -4,6 +4,8 @@ The same documents always give the same shards. So resuming needs no notes: read
 only the shards that are not there yet.
 """
 
+import heapq
+import random
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -23,8 +25,8 @@ VALIDATION_LIMIT = 4_000_000  # characters: about a million tokens, which is ple
 LONG_DOCUMENT = 20_000  # a shorter one is cut only if it is all the text there is
 
 
-def shard_name(split: Split, index: int) -> str:
-    return f"{split}/shard_{index:05}.parquet"
+def shard_name(split: Split, index: int, tag: str = "") -> str:
+    return f"{split}/shard_{index:05}{tag}.parquet"
 
 
 def write_shard(path: Path, documents: Iterable[str]) -> None:
@@ -43,20 +45,20 @@ def write_shard(path: Path, documents: Iterable[str]) -> None:
         partial.open("wb") as file,
         pyarrow.parquet.ParquetWriter(file, schema, write_page_checksum=True, **options) as writer,
     ):
-        for group in _runs(documents, ROW_GROUP_LENGTH):
+        for group in runs(documents, ROW_GROUP_LENGTH):
             writer.write_table(pyarrow.table({"text": list(group)}, schema))
 
 
-def write_split(folder: Path, split: Split, documents: Iterable[str]) -> list[str]:
+def write_split(folder: Path, split: Split, documents: Iterable[str], tag: str = "") -> list[str]:
     """Returns the names of the shards."""
     names = []
-    for index, run in enumerate(_runs(documents, SHARD_LENGTH)):
-        names.append(shard_name(split, index))
+    for index, run in enumerate(runs(documents, SHARD_LENGTH)):
+        names.append(shard_name(split, index, tag))
         write_shard(folder / names[-1], run)
     return names
 
 
-def _runs(documents: Iterable[str], length: int) -> Iterator[Iterator[str]]:
+def runs(documents: Iterable[str], length: int) -> Iterator[Iterator[str]]:
     """Consecutive runs of about `length` characters. Each must be used up before the next is asked for."""
     remaining = iter(documents)
 
@@ -69,6 +71,20 @@ def _runs(documents: Iterable[str], length: int) -> Iterator[Iterator[str]]:
                 return
 
     return map(run, remaining)
+
+
+def sample_last(documents: Iterable[str]) -> Iterator[str]:
+    """The same documents, with a random twentieth moved to the end, where `hold_out` will find it."""
+    draw = random.Random(0).random
+    sample: list[tuple[float, str]] = []  # those that drew the highest numbers so far
+    total = held = 0
+    for text in documents:
+        heapq.heappush(sample, (draw(), text))
+        total, held = total + len(text), held + len(text)
+        while held - len(sample[0][1]) >= min(total * VALIDATION_SHARE, VALIDATION_LIMIT):
+            held -= len(sample[0][1])
+            yield heapq.heappop(sample)[1]
+    yield from (text for _, text in sorted(sample))
 
 
 def hold_out(documents: Iterable[str], validation: list[str]) -> Iterator[str]:

@@ -44,6 +44,8 @@ class Source:
     train: list[SourceFile]
     val: list[SourceFile]  # if there are none, the end of the training text is held out
     skipped: Skipped = field(default_factory=dict)
+    tag: str = ""  # ends the names of its shards, if it is one of several: "_2" for the second
+    sampled: bool = True  # False for a corpus that was begun when a folder's end was held out, and not a sample
 
     @property
     def files(self) -> list[SourceFile]:

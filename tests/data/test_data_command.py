@@ -70,7 +70,7 @@ def test_an_untidy_folder_that_holds_the_workspace(tmp_path, capsys):
     (source / "a" / "loop").symlink_to(source)
     (source / "gone.txt").symlink_to(source / "nowhere")
     train, validation = run_data(source / "out", source)
-    assert train + validation == ["one", "two", *sentences("b")]
+    assert sorted(train + validation) == sorted(["one", "two", *sentences("b")])
     report = capsys.readouterr().err
     assert all(name in report for name in (".hidden.txt", "photo.png", "binary.txt", "empty.csv", "settings.json"))
     assert "no text: 1" in report

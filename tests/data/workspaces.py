@@ -38,7 +38,7 @@ def stored(workspace):
 
 
 def run_data(workspace, source, **flags):
-    data.main(data.DataSettings(dir=workspace, source=str(source), **flags))
+    data.main(data.DataSettings(dir=workspace, source=source, **flags))
     return stored(workspace)
 
 
