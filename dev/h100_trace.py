@@ -25,7 +25,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nanochat.cli.pretrain_flags import Plan
 from nanochat.cli.verbs import parse_flags
 from nanochat.data.batches import Batch
 from nanochat.kernels.choose import CHUNK_LOGITS
@@ -35,6 +34,7 @@ from nanochat.model.kernels import Kernels, make_compiler, uncompiled
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.world import World
 from nanochat.train.groups import parameter_groups
+from nanochat.train.hyperparams import Plan
 from nanochat.train.loop import train
 from nanochat.train.recipes import RECIPE_CONTEXT, RECIPES
 

@@ -1,6 +1,9 @@
 """Against what karpathy/nanochat computed, within the tolerances that came with its numbers."""
 
 import json
+import shutil
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from nanochat.checkpoint import ModelFolder
-from nanochat.cli.pretrain_flags import Plan
 from nanochat.cli.verbs import parse_flags
+from nanochat.data.rows import Rows
 from nanochat.export.upstream import BLOCK_NAMES, NAMES, convert_weights
 from nanochat.inference.engine import Engine, plain_greedy
 from nanochat.inference.reply import Request
@@ -19,9 +22,11 @@ from nanochat.model.kernels import PLAIN, uncompiled
 from nanochat.optim.adamw import EPSILON, AdamW
 from nanochat.optim.plain import PlainOptimizer
 from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.errors import Stopped
 from nanochat.train.groups import parameter_groups
+from nanochat.train.hyperparams import Plan
 from nanochat.train.loop import train
-from tests.helpers import shared
+from tests.helpers import in_process, metrics, shared
 from tests.models import CPU, FAST, alone, batch_of
 
 PATHS = ["plain", "fast", pytest.param("compiled", marks=pytest.mark.slow)]
@@ -117,10 +122,7 @@ def test_schedules(plan, trace):
     assert np.abs(np.array(ours).T - theirs).max() < 1e-12
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_ten_updates_and_fifty_losses(plan, trace, path, monkeypatch):
-    model, losses = retrace(plan, path, monkeypatch)
-    ours = [next(losses) for _ in range(10)]
+def check_ten_updates(model, plan):
     start, end = their_weights("weights_start", plan), their_weights("weights_after10", plan)
     errors, changes = {}, {}
     for name, weight in model.state_dict().items():  # by their tensors: r and a are one vector each there
@@ -129,6 +131,41 @@ def test_ten_updates_and_fifty_losses(plan, trace, path, monkeypatch):
         changes[key] = changes.get(key, 0) + float((end[name] - start[name]).square().sum())
     ratios = {key: (errors[key] / changes[key]) ** 0.5 for key in errors}
     assert max(ratios.values()) < 3e-4, ratios
+
+
+def test_the_command_retraces_the_run_from_its_flags(plan, trace, reference_model, tmp_path, monkeypatch):
+    """Only the first weights and the rows are planted. All between the flags and the optimizer is the product's."""
+    (tmp_path / "tokenizer").mkdir()
+    shutil.copy(reference_model / "vocabulary.json", tmp_path / "tokenizer")
+    in_process("data", "--dir", tmp_path, "--source", Path(__file__).parent / "fixtures/release/text.jsonl")
+    in_process("pack", "--dir", tmp_path, "--max-seq-len", 256)
+    rows, models = np.load(shared("reference/rows.npy")).reshape(-1, 257), []
+
+    def initialize(model, seed):
+        model.load_state_dict(their_weights("weights_start", plan))
+        models.append(model)
+        return model
+
+    def shuffled(self, start, stop, seed):
+        if stop in (2 * 10, 2 * 51):
+            signal.raise_signal(signal.SIGTERM)
+        return batch_of(rows[start:stop])
+
+    monkeypatch.setattr(GPT, "initialize", initialize)
+    monkeypatch.setattr(Rows, "shuffled", shuffled)
+    quiet = "--no-compile --dtype float32 --device-batch-size 2 --core-metric-every -1 --eval-every -1"
+    for step in (10, 51):
+        with pytest.raises(Stopped, match=f"at step {step} of 1200"):
+            in_process("pretrain", *trace["flags"], "--dir", tmp_path, *quiet.split())
+    check_ten_updates(models[0], plan)
+    assert [loss for _, loss in metrics(tmp_path / "base")] == pytest.approx(trace["losses"][:51], abs=1e-4)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_ten_updates_and_fifty_losses(plan, trace, path, monkeypatch):
+    model, losses = retrace(plan, path, monkeypatch)
+    ours = [next(losses) for _ in range(10)]
+    check_ten_updates(model, plan)
     ours += [next(losses) for _ in range(41)]
     assert np.abs(np.array(ours) - trace["losses"][:51]).max() < 1e-4
 

@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from nanochat.inference.dialogue import Dialogue
-from nanochat.inference.load import open_engine
 from nanochat.inference.settings import SamplingSettings
 from nanochat.runtime.console import print_stream, say
+
+if TYPE_CHECKING:
+    from nanochat.inference.dialogue import Dialogue
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,9 @@ class ChatSettings(SamplingSettings):
 
 
 def main(settings: ChatSettings) -> None:
+    from nanochat.inference.dialogue import Dialogue
+    from nanochat.inference.load import open_engine
+
     with open_engine(settings) as engine:
         dialogue = Dialogue(engine, settings.max_tokens, settings.temperature, settings.top_k, settings.seed)
         if settings.prompt is None:
@@ -25,7 +30,7 @@ def main(settings: ChatSettings) -> None:
             print_stream(dialogue.ask(settings.prompt))
 
 
-def converse(dialogue: Dialogue) -> None:
+def converse(dialogue: "Dialogue") -> None:
     for message in filter(None, map(str.strip, typed_messages() if sys.stdin.isatty() else sys.stdin)):
         if message == "/exit":
             break

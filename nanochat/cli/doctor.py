@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from nanochat.cli.estimates import make_job, print_section
-from nanochat.cli.size_flags import SizeSettings
-from nanochat.costs.job import Job
+from nanochat.cli.results import print_section
+from nanochat.costs.job import Job, make_job
 from nanochat.costs.prices import load_prices
 from nanochat.costs.units import dollars, rounded
 from nanochat.data.sources import canonical_name, is_on_hub
@@ -21,6 +20,7 @@ from nanochat.runtime.errors import RunError, require
 from nanochat.runtime.files import require_writable, write_record
 from nanochat.runtime.peaks import recognise_gpu
 from nanochat.runtime.settings import WorkspaceSettings, require_positive
+from nanochat.train.size_settings import SizeSettings
 
 SECONDS = 100.0  # which leaves torchrun time to start and end within two minutes
 

@@ -1,172 +1,36 @@
-"""`nanochat eval`: score a model. Whatever could spoil the result is checked before the work starts."""
+"""`nanochat eval`: score a model."""
 
-import json
-import math
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import torch
-
-from nanochat.checkpoint import ModelFolder
-from nanochat.data.packed import PackedCorpus
-from nanochat.evals.batching import batch_tokens
-from nanochat.evals.bpb import EVAL_TOKENS, bits_per_byte
-from nanochat.evals.bundle import open_bundle
-from nanochat.evals.chat import BASELINES, BATCH_PROBLEMS, check_marking, evaluate_chat, open_chat_tasks
-from nanochat.evals.choice import choose_scorer
-from nanochat.evals.core import evaluate_core
-from nanochat.evals.hf_scoring import HfScorer
-from nanochat.evals.results import TaskResult, is_capped, suite_score, suite_stderr
-from nanochat.evals.scoring import Scorer
-from nanochat.inference.engine import Engine
-from nanochat.inference.load import load_for_inference
+from nanochat.evals.results import TaskResult, is_capped
+from nanochat.evals.settings import EvalSettings
 from nanochat.runtime.console import is_main_process, print_table, say
-from nanochat.runtime.errors import RunError, require
-from nanochat.runtime.files import require_writable, write_record, write_text
-from nanochat.runtime.machine import open_machine
-from nanochat.runtime.settings import DeviceSettings, WorkspaceSettings
-from nanochat.runtime.world import World
 
-HF = "hf:"
-Report = dict[str, Any]
-SUITES_OF_FLAG = {
-    "tasks": ("core", "chat"),
-    "max_per_task": ("core", "chat"),
-    "samples": ("core", "chat"),
-    "bundle": ("core",),
-    "task_data": ("chat",),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalSettings(WorkspaceSettings, DeviceSettings):
-    model: str
-    """A model folder, or hf:NAME for a model of the transformers library (CORE only)."""
-    suite: Literal["core", "bpb", "chat"] = "core"
-    """CORE, bits per byte on the validation rows of the workspace, or ChatCORE for a chat model."""
-    tasks: tuple[str, ...] = ()
-    """Only these tasks, with spaces or commas between them. The chat suite also offers arithmetic and spelling."""
-    max_per_task: int | None = None
-    """Only so many examples of each task. Their prompts are those of the full run."""
-    bundle: Path | None = None
-    """A folder with CORE's data. By default DIR/eval_bundle, which is downloaded the first time."""
-    task_data: Path | None = None
-    """A folder that holds the chat tasks' data sets, in place of the Hub."""
-    eval_tokens: int = EVAL_TOKENS
-    """The most tokens to measure bits per byte on."""
-    json: Path | None = None
-    """Write the result to this file as well."""
-    samples: Path | None = None
-    """Write a JSON line for each example to this file."""
-
-    @property
-    def task_names(self) -> list[str]:
-        return [name for given in self.tasks for name in given.split(",")]
+SUITE_NAMES = {"core": "CORE", "chat": "ChatCORE"}
 
 
 def main(settings: EvalSettings) -> None:
-    with open_machine(settings) as (world, dtype):
-        world.on_main(lambda: check(settings))
-        report, samples = SUITES[settings.suite](settings, world, dtype)
-        about = {"model": settings.model, "suite": settings.suite, "dtype": str(dtype).removeprefix("torch.")}
-        if not settings.model.startswith(HF):  # by which `report` knows whose scores these are
-            about["model_fingerprint"] = world.on_main(lambda: ModelFolder.open(Path(settings.model)).fingerprint)
-        world.on_main(lambda: save(settings, about | report, samples))
+    from nanochat.evals.evaluate import evaluate
+
+    report = evaluate(settings)
+    if settings.suite == "bpb":
+        title = f"validation (capped at {settings.eval_tokens:,} tokens)" if report["capped"] else "validation"
+        print_table(("text", "bits per byte"), [(title, f"{report['val_bpb']:.4f}")])
+    elif is_main_process():
+        print_tasks(SUITE_NAMES[settings.suite], report)
 
 
-def check(settings: EvalSettings) -> None:
-    require(settings.max_per_task is None or settings.max_per_task > 0, "--max-per-task must be at least 1.")
-    require(settings.eval_tokens > 0, "--eval-tokens must be at least 1.")
-    require(
-        settings.suite == "core" or not settings.model.startswith(HF),
-        "An hf: model has its own tokens. Use --suite core.",
-    )
-    for name, suites in SUITES_OF_FLAG.items():
-        flag = name.replace("_", "-")
-        require(
-            settings.suite in suites or not getattr(settings, name),
-            f"--{flag} is for --suite {' or '.join(suites)}. Drop it.",
-        )
-    outputs = {flag: getattr(settings, flag).resolve() for flag in ("json", "samples") if getattr(settings, flag)}
-    require(len(set(outputs.values())) == len(outputs), "--json and --samples must be different files.")
-    for flag, path in outputs.items():
-        require_writable(path, f"--{flag}")
-
-
-def run_core(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
-    folder = None if settings.model.startswith(HF) else world.on_each(lambda: ModelFolder.open(Path(settings.model)))
-    bundle = world.on_each(lambda: open_bundle(settings.dir, settings.bundle))
-    world.on_each(lambda: bundle.select(settings.task_names))
-    scorer: Scorer
-    if folder is None:
-        scorer = world.on_each(lambda: HfScorer(settings.model.removeprefix(HF), world, dtype))
-    else:
-        scorer = choose_scorer(*load_for_inference(folder, world, dtype), folder.tokenizer, world)
-    result = evaluate_core(scorer, bundle, world, settings.max_per_task, settings.task_names)
-    report = present("CORE", [task.label for task in bundle.tasks], result.tasks, settings.max_per_task)
-    return report, [vars(sample) for sample in result.samples]
-
-
-def run_chat(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
-    folder = world.on_each(lambda: ModelFolder.open(Path(settings.model)))
-    tasks = world.on_each(lambda: open_chat_tasks(settings.task_names, settings.task_data))
-    world.on_each(lambda: check_marking(tasks))
-    model, kernels = load_for_inference(folder, world, dtype)
-    engine = Engine(model, folder.tokenizer, kernels, BATCH_PROBLEMS, fixed_shapes=world.device.type == "cuda")
-    results, samples = evaluate_chat(engine, tasks, world, settings.max_per_task)
-    return present("ChatCORE", list(BASELINES), results, settings.max_per_task), [vars(sample) for sample in samples]
-
-
-def present(suite: str, members: list[str], tasks: dict[str, TaskResult], cap: int | None) -> Report:
-    """Prints the table and returns the JSON. Only the suite's `members` count towards its score."""
-    counted = [task for label, task in tasks.items() if label in members]
-    limits = [f"capped at {cap:,} a task"] if is_capped(counted) else []
-    if len(counted) < len(members):
-        limits.append(f"{len(counted)} of {len(members)} tasks")
-    rows = [
-        (label, f"{task.examples:,}", f"{task.accuracy:.4f}", f"{task.stderr:.4f}", f"{task.centered:.4f}")
-        for label, task in tasks.items()
-    ]
-    print_table(("task", "examples", "accuracy", "stderr", "centered"), rows)
-    score, stderr = (suite_score(counted), suite_stderr(counted)) if counted else (None, None)
-    if counted and is_main_process():
-        title = f"{suite} ({', '.join(limits)})" if limits else suite
-        print(f"{title}: {score:.4f}, standard error {stderr:.4f}")
-    if counted and limits:
-        say(f"This was part of {suite}: do not compare it with published scores.")
+def print_tasks(suite: str, report: dict[str, Any]) -> None:
+    tasks, members, figures = report["tasks"], report["suite_tasks"], ("accuracy", "stderr", "centered")
+    rows = [(label, f"{task['examples']:,}", *(f"{task[key]:.4f}" for key in figures)) for label, task in tasks.items()]
+    print_table(("task", "examples", *figures), rows)
+    if counted := [TaskResult(**task) for label, task in tasks.items() if label in members]:
+        limits = [f"capped at {report['max_per_task']:,} a task"] if is_capped(counted) else []
+        if len(counted) < len(members):
+            limits.append(f"{len(counted)} of {len(members)} tasks")
+        title, key = f"{suite} ({', '.join(limits)})" if limits else suite, suite.lower()
+        print(f"{title}: {report[key]:.4f}, standard error {report[f'{key}_stderr']:.4f}")
+        if limits:
+            say(f"This was part of {suite}: do not compare it with published scores.")
     if others := [label for label in tasks if label not in members]:
         say(f"Not part of {suite}: {', '.join(others)}.")
-    return {
-        suite.lower(): score,
-        f"{suite.lower()}_stderr": stderr,
-        "complete": not limits,
-        "capped": is_capped(tasks.values()),
-        "max_per_task": cap,
-        "tasks": {label: asdict(task) for label, task in tasks.items()},
-    }
-
-
-def run_bpb(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
-    folder = world.on_each(lambda: ModelFolder.open(Path(settings.model)))
-    rows = world.on_each(lambda: PackedCorpus.open(settings.dir, folder.tokenizer, folder.path)).val
-    model, kernels = load_for_inference(folder, world, dtype)
-    batch_size = max(1, min(len(rows), batch_tokens(model) // rows.context))
-    say(f"Measuring on the validation rows of {settings.dir}.")
-    val_bpb = bits_per_byte(model, kernels, folder.tokenizer, rows, world, batch_size, settings.eval_tokens)
-    if not math.isfinite(val_bpb):
-        raise RunError(f"{settings.model} gives a loss of {val_bpb}: its training diverged. Use another --model.")
-    capped = max(1, settings.eval_tokens // rows.context) < len(rows)
-    title = f"validation (capped at {settings.eval_tokens:,} tokens)" if capped else "validation"
-    print_table(("text", "bits per byte"), [(title, f"{val_bpb:.4f}")])
-    return {"val_bpb": val_bpb, "capped": capped}, []
-
-
-SUITES = {"core": run_core, "bpb": run_bpb, "chat": run_chat}
-
-
-def save(settings: EvalSettings, report: Report, samples: list[Report]) -> None:
-    if settings.json:
-        write_record(settings.json.resolve(), "eval", report)
-    if settings.samples:
-        write_text(settings.samples.resolve(), "".join(json.dumps(sample) + "\n" for sample in samples))

@@ -3,12 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat.evals.bundle import open_bundle
-from nanochat.evals.chat import open_chat_tasks
-from nanochat.kernels.choose import choose_kernels
-from nanochat.runtime.machine import open_machine
 from nanochat.runtime.settings import DeviceSettings, WorkspaceSettings
-from nanochat.train.sft_data import SourceSettings
+from nanochat.train.settings import SourceSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +14,14 @@ class FetchSettings(WorkspaceSettings, SourceSettings, DeviceSettings):
 
 
 def main(settings: FetchSettings) -> None:
+    from nanochat.evals.bundle import open_bundle
+    from nanochat.evals.chat import open_chat_tasks
+    from nanochat.kernels.choose import choose_kernels
+    from nanochat.runtime.machine import open_machine
+    from nanochat.train.sft_data import open_sources
+
     bundle = open_bundle(settings.dir, settings.bundle)
-    sources = settings.sources()
+    sources = open_sources(settings)
     chat_tasks = open_chat_tasks((), settings.task_data)
     with open_machine(settings) as (world, dtype):
         choose_kernels(world, dtype, head_dim=128)  # trying FlashAttention 3 downloads it

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-from nanochat.inference.dialogue import readable
-from nanochat.inference.load import open_engine
-from nanochat.inference.reply import Request
 from nanochat.inference.settings import SamplingSettings
 from nanochat.runtime.console import print_stream
 
@@ -16,6 +13,10 @@ class GenerateSettings(SamplingSettings):
 
 
 def main(settings: GenerateSettings) -> None:
+    from nanochat.inference.dialogue import readable
+    from nanochat.inference.load import open_engine
+    from nanochat.inference.reply import Request
+
     with open_engine(settings) as engine:
         prompt = [engine.tokenizer.bos, *engine.tokenizer.encode(settings.prompt)]
         request = Request(prompt, settings.max_tokens, settings.temperature, settings.top_k, settings.seed)

@@ -5,7 +5,7 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from nanochat.data.corpus import Corpus, read_documents, source_of
-from nanochat.data.mixture import fit
+from nanochat.data.mixture import truncate
 from nanochat.data.packed import PackedCorpus
 from nanochat.data.parquet import count_rows, text_bytes
 from nanochat.runtime.console import print_stream, printable, say, size
@@ -13,7 +13,8 @@ from nanochat.runtime.errors import require
 from nanochat.runtime.output_dir import OutputDir
 from nanochat.runtime.settings import WorkspaceSettings, require_positive
 from nanochat.tokenizer.bpe import Tokenizer
-from nanochat.train.sft_data import SourceSettings
+from nanochat.train.settings import SourceSettings
+from nanochat.train.sft_data import open_sources
 
 MEASURED_DOCUMENTS = 200  # of each source, for its bytes a token
 SHOWN_CHARACTERS, SHOWN_TOKENS, SHOWN_OF_A_ROW = 300, 40, 1500
@@ -81,12 +82,12 @@ def show_conversations(settings: InspectSettings) -> None:
     assert settings.model is not None
     model = ModelFolder.open(settings.model)
     tokenizer, context = model.tokenizer, model.config.context
-    for source in settings.sources():
+    for source in open_sources(settings):
         for _ in source.conversations(report=True) if source.file else ():
             pass  # reading is the check
         show(f"{source.name}, with the learned tokens in ⟦brackets⟧:")
         for conversation in islice(source.conversations(), settings.samples):
-            ids, mask, fate = fit(tokenizer, conversation, context)
+            ids, mask, fate = truncate(tokenizer, conversation, context)
             runs = groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
             texts = [(learned, tokenizer.decode([token for token, _ in run])) for learned, run in runs]
             note = {"cut": f" (cut to {context} tokens)", "skipped": f"(skipped: no reply within {context} tokens)"}

@@ -1,16 +1,16 @@
-"""The table of verbs. A verb is a module whose `main` takes one dataclass of settings: its fields are the flags."""
+"""The table of verbs. Each is a module whose `main` takes one dataclass of settings: its fields are the flags.
+
+A verb imports torch only inside `main`, so that `--help` and a mistyped flag answer at once.
+"""
 
 import importlib
-import json
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 from inspect import get_annotations
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nanochat.runtime.command_log import begin_work, entry_files, open_entry
-from nanochat.runtime.console import is_main_process
+from nanochat.runtime.command_log import logged
 
 VERBS = {
     "quickstart": "run every stage at laptop size, then chat",
@@ -66,21 +66,6 @@ def parse_flags(verb: str, flags: list[str]) -> Any:
 
 def run_verb(verb: str, flags: list[str]) -> None:
     start = time.time()  # importing torch is paid for too
-    config = parse_flags(verb, flags)
-    if verb not in LOGGED or not is_main_process():
-        return command_of(verb).main(config)
-    with open_entry(config.dir, verb, flags, start, getattr(config, "device_type", "cpu")):
-        with suppress(Exception):  # a record is worth less than the run
-            log_if_stageless(verb, flags, config)
-        command_of(verb).main(config)
-
-
-def log_if_stageless(verb: str, flags: list[str], config: Any) -> None:
-    """A stage knows whether it has work to do. These two verbs own none, so we judge for them."""
-    if verb == "eval":  # ValueError for a model from elsewhere, which is not on this workspace's bill
-        model = Path(config.model).resolve().relative_to(config.dir.resolve())
-        begin_work(run=model.parent.name)
-    elif verb == "fetch":
-        earlier = (json.loads(path.read_bytes()) for path in entry_files(config.dir) if "-fetch-" in path.name)
-        if not any(entry["flags"] == flags and entry["outcome"] == "finished" for entry in earlier):
-            begin_work()
+    settings = parse_flags(verb, flags)
+    with logged(verb, flags, settings, start) if verb in LOGGED else nullcontext():
+        command_of(verb).main(settings)

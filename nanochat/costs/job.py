@@ -4,12 +4,18 @@ Sizes are in bytes, for a GPU's precision: bf16 weights and tables, fp32 gradien
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nanochat.model.config import SMEAR_CHANNELS, ModelConfig, round_up
-from nanochat.train.recipes import RECIPE_SHARDS, RECIPES
+from nanochat.runtime.errors import require
+from nanochat.runtime.peaks import recognise_gpu
+from nanochat.train.recipes import RECIPE_CONTEXT, RECIPE_GPU, RECIPE_GPUS, RECIPE_SHARDS, RECIPES
+from nanochat.train.save_size import model_bytes, state_bytes
 from nanochat.train.scaling import Horizon
+from nanochat.train.size_settings import SizeSettings
 
+DEFAULT_VOCABULARY = 32_768  # `tokenizer`'s
+MOST_LAYERS = 1024
 USUAL_MFU = 0.40  # large runs report 35 to 45% of the bf16 peak
 
 # ClimbMix. These are published, except the characters in a token, which we assume.
@@ -78,7 +84,7 @@ class Job:
 
     @property
     def save_bytes(self) -> int:
-        return self.optimizer_bytes(1) + 2 * self.model.table_parameters  # a table is its own master
+        return state_bytes(self.model, 2)
 
     @property
     def shards(self) -> int:
@@ -88,10 +94,30 @@ class Job:
     def disk(self, shards: int) -> Disk:
         files = shards + 1  # and one to validate on
         token_bytes = (2 if self.model.vocab_size <= 2**16 else 4) + 1 / 8  # and a bit for the mask
-        model = 4 * self.model.matrix_parameters + 2 * self.model.table_parameters
+        model = model_bytes(self.model, 2)
         text, rows = int(files * SHARD_BYTES), int(files * SHARD_TOKENS * token_bytes)
         return Disk(text, rows, 2 * self.save_bytes + model, self.save_bytes + model)
 
 
 def gpu_hours(flops: float, peak_flops: float, mfu: float) -> float:
     return flops / (peak_flops * mfu) / 3600
+
+
+def make_job(settings: SizeSettings, vocab_size: int | None = None, context: int | None = None) -> Job:
+    """By `pretrain`'s own derivation. That takes the last two from the workspace."""
+    job = derive(settings, vocab_size, context)
+    if not settings.recipe:
+        return job
+    record, gpu = derive(SizeSettings(recipe=settings.recipe)), recognise_gpu(RECIPE_GPU)
+    if not gpu or (job.model, job.horizon.batch, job.fp8) != (record.model, record.horizon.batch, record.fp8):
+        return job
+    spent = RECIPES[settings.recipe].minutes / 60 * RECIPE_GPUS
+    return replace(job, published_mfu=gpu_hours(record.flops, gpu.peak_flops, mfu=1) / spent)
+
+
+def derive(settings: SizeSettings, vocab_size: int | None = None, context: int | None = None) -> Job:
+    settings = settings.with_recipe()
+    require((settings.depth or 0) <= MOST_LAYERS, f"--depth can be at most {MOST_LAYERS}. Try --params and --tokens.")
+    vocab_size = vocab_size or (RECIPES[settings.recipe].vocab_size if settings.recipe else DEFAULT_VOCABULARY)
+    model = settings.model_config(vocab_size, context or RECIPE_CONTEXT)
+    return Job(model, settings.horizon(model, model.context), settings.fp8, settings.recipe)

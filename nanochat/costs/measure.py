@@ -1,21 +1,27 @@
-"""How long a run's steps take on this machine, found by taking a few of them on made-up rows."""
+"""`nanochat plan --measure`: `pretrain` itself builds the run, on made-up rows, and we time a few of its steps."""
 
-import math
-import time
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from statistics import fmean
+from dataclasses import fields
+from typing import Any
 
 import numpy as np
+import torch
 
+from nanochat.costs.estimate import Input, Sheet
+from nanochat.costs.job import Job
+from nanochat.costs.prices import load_prices
+from nanochat.costs.units import rounded, span
 from nanochat.data.batches import Batch
+from nanochat.data.packed import PackedCorpus
 from nanochat.data.rows import Rows
-from nanochat.train.loop import train
-from nanochat.train.step_logger import Instant
-from nanochat.train.trainer import Run, collector_paused
-
-MOST_TURNS = 3  # micro-batches that we run of a step: its first, its last, and one like all between
-FEWEST_STEPS = 3
+from nanochat.runtime.console import say, size
+from nanochat.runtime.hardware import peak_memory
+from nanochat.runtime.peaks import recognise_gpu
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.hyperparams import Plan
+from nanochat.train.pretrain import Setup, build_scratch
+from nanochat.train.run import training_dtype, training_machine
+from nanochat.train.settings import PretrainSettings
+from nanochat.train.timing import time_steps
 
 
 class SyntheticRows(Rows):
@@ -33,45 +39,33 @@ class SyntheticRows(Rows):
         return Batch(tokens[:, :-1], tokens[:, 1:], np.ones((len(indices), self.context), dtype=bool))
 
 
-@dataclass(frozen=True)
-class Timing:
-    step_seconds: float
-    steps_timed: int
+def measure(flags: Any, job: Job, sheet: Sheet) -> None:
+    """`flags` are `plan`'s. Each that `pretrain` also has is handed on."""
+    shared = {
+        field.name: getattr(flags, field.name) for field in fields(PretrainSettings) if hasattr(flags, field.name)
+    }
+    settings, model = PretrainSettings(**shared).resolved(), job.model
+    plan = Plan.derive(settings, model, model.context)
+    rows = SyntheticRows(job.horizon.tokens // model.context, model.context, model.vocab_size)
+    tokenizer = Tokenizer([bytes([byte]) for byte in range(256)])  # a run wants one, but only to save it
+    with training_machine(settings) as (world, dtype):
+        dtype = training_dtype(settings, world, dtype, model)
+        setup = Setup(settings, None, tokenizer, PackedCorpus(rows, rows, False, ""), plan, dtype)
+        trainer, steps = build_scratch(setup, world)
+        say(f"Timing steps for about {flags.measure_seconds:g} s.")
+        timing, device = time_steps(trainer, steps, flags.measure_seconds), world.device
 
-
-def whole_step(ends: list[float], turns: int) -> float:
-    """From the seconds at which the micro-batches that we ran ended. The last of them includes the update."""
-    left_out = turns - len(ends)
-    return ends[-1] + (left_out * (ends[1] - ends[0]) if left_out else 0)
-
-
-def time_steps(run: Run, seconds: float) -> Timing:
-    """For about `seconds`, after a first step that compiles. The mean counts, as it does in a run's total."""
-    world, size = run.world, run.device_batch_size
-    turns = math.ceil(run.course.rows_per_step / (size * world.size))
-    rows = min(run.course.rows_per_step, MOST_TURNS * size * world.size)
-    course = replace(run.course, batch=rows * run.course.rows.context)
-    steps = range(max(course.steps, 1 + FEWEST_STEPS))
-    updates = train(
-        run.model,
-        run.optimizer,
-        course.batch_at,
-        lambda step: course.schedule(step % course.steps),
-        steps,
-        world,
-        run.kernels,
-        size,
-    )
-    marks: list[list[Instant]] = [[]]  # for each step, when each of its micro-batches ended
-    with collector_paused():
-        for update in updates:
-            marks[-1].append(Instant(world.device))
-            if update is None:
-                continue
-            if update.step == 1:
-                deadline = time.monotonic() + seconds
-            if update.step > FEWEST_STEPS and (world.any(time.monotonic() > deadline)[0] or update.step == steps.stop):
-                break
-            marks.append([])
-    times = [whole_step([end.seconds_since(before[-1]) for end in step], turns) for before, step in pairwise(marks)]
-    return Timing(max(world.gather(fmean(times))), len(times))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    seconds, gpu = timing.step_seconds, recognise_gpu(name)
+    reason = f"the mean of {timing.steps_timed} on {world.size} x {name}"
+    sheet.inputs["step_seconds"] = Input(seconds, f"{rounded(seconds)} s", "measured", reason)
+    if gpu:
+        mfu = job.flops / job.horizon.steps / seconds / (world.size * gpu.peak_flops)
+        sheet.inputs["mfu"] = Input(mfu, f"{mfu:.1%}", "measured", f"of the published {gpu.tflops:g} TFLOP/s")
+    hours = job.horizon.steps * seconds / 3600
+    sheet.add("hours", hours, f"steps x a step: {span(hours)}")
+    sheet.add("gpu_hours", hours * world.size, "hours x ranks")
+    sheet.charge(flags.price, load_prices().of(gpu.name) if gpu else [])
+    sheet.add("device_batch_size", trainer.device_batch_size, "rows at once")
+    if peak := peak_memory(device):
+        sheet.add("memory", peak, "measured: the most that a rank held", size)

@@ -19,6 +19,18 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(self.inputs[rows], self.targets[rows], self.mask[rows])
 
+    @property
+    def supervised(self) -> int:
+        return int(self.mask.sum())
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs.size
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {}
+
     def padded(self, size: int) -> "Batch":
         """With rows added that count for nothing: compiled code wants one shape."""
         extra = (0, size - len(self)), (0, 0)

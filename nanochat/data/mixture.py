@@ -38,7 +38,7 @@ class Spill:
     counts: Counter[str]  # whole, cut, skipped
 
 
-def fit(tokenizer: Tokenizer, conversation: Conversation, context: int) -> tuple[list[int], list[bool], str]:
+def truncate(tokenizer: Tokenizer, conversation: Conversation, context: int) -> tuple[list[int], list[bool], str]:
     """A conversation cut to one row. If the cut leaves nothing to learn, nothing is returned."""
     ids, mask = render(tokenizer, conversation)
     if not any(mask[: context + 1]):
@@ -50,7 +50,7 @@ def spill(source: ConversationSource, tokenizer: Tokenizer, context: int, path: 
     lengths, counts = [], Counter[str]()
     with path.open("wb") as file:
         for conversation in islice(source.conversations(), rank, None, ranks):
-            ids, mask, fate = fit(tokenizer, conversation, context)
+            ids, mask, fate = truncate(tokenizer, conversation, context)
             record = np.empty(len(ids), SPILLED)
             record["token"], record["learned"] = ids, mask
             file.write(record.tobytes())

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +20,35 @@ from nanochat.runtime.console import progress, say
 from nanochat.runtime.errors import RunError, require
 from nanochat.runtime.files import read_record, require_space, write_record
 from nanochat.runtime.output_dir import OutputDir
+from nanochat.runtime.settings import StageSettings
 from nanochat.tokenizer.bpe import Tokenizer
 
 WORTH_PROCESSES = 4_000_000  # bytes of corpus
 MOST_WORKERS = 48
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackSettings(StageSettings):
+    max_seq_len: int = 2048
+    """Tokens in a row: the context that the model will be trained with."""
+    crop: bool = False
+    """Drop the end of a document that overflows its row, as the recipes do. Without it, no text is lost."""
+    tokenizer: Path | None = None
+    """A model folder whose tokenizer to use, in place of DIR/tokenizer."""
+    wait: bool = False
+    """Start on the first shards while a `data` command beside this one brings the rest."""
+
+    def check(self) -> None:
+        require(1 <= self.max_seq_len <= 2**20, f"--max-seq-len must be from 1 to {2**20}.")
+
+
+def pack(settings: PackSettings) -> dict[str, Any] | None:
+    settings.check()
+    corpus = Corpus.open(settings.dir, settings.wait)
+    tokenizer = settings.tokenizer or settings.dir / "tokenizer"
+    return pack_corpus(
+        corpus, settings.dir / "rows", tokenizer, settings.max_seq_len, settings.crop, settings.overwrite
+    )
 
 
 @dataclass(frozen=True)
@@ -62,7 +88,8 @@ class ShardJob:
 
 def pack_corpus(
     corpus: Corpus, folder: Path, tokenizer_folder: Path, context: int, crop: bool, overwrite: bool
-) -> None:
+) -> dict[str, Any] | None:
+    """Returns the counts of rows and tokens, or None if the folder was finished already."""
     tokenizer = Tokenizer.load(tokenizer_folder)
     stage = OutputDir(folder, "rows")
     settings = {
@@ -74,7 +101,7 @@ def pack_corpus(
     with stage.claim(settings, overwrite):
         if stage.finished:
             say(f"{folder} is finished already.")
-            return
+            return None
         shards = corpus.shards("val") + corpus.shards("train")
         jobs = [ShardJob(shard, folder, tokenizer_folder, context, crop) for shard in shards]
         pending = [job for job in jobs if not job.counts.exists()]
@@ -97,10 +124,7 @@ def pack_corpus(
         counts = [read_record(job.counts, "rows", "Pack again with --overwrite.") for job in jobs]
         tokens, kept = (sum(count[key] for count in counts) for key in ("tokens", "kept"))
         stage.finish(files=sizes, rows=rows, tokens=tokens, kept_tokens=kept, shuffled=corpus.shuffled)
-        print(
-            f"{rows['train']:,} training and {rows['val']:,} validation rows of {context} tokens. "
-            f"They hold {kept:,} of the text's {tokens:,} tokens ({kept / tokens:.0%})."
-        )
+        return stage.result("")
 
 
 def run_jobs(jobs: list[ShardJob], corpus: Corpus) -> Iterator[None]:

@@ -28,6 +28,12 @@ class TokenizerSettings(StageSettings):
     wait: bool = False
     """Start on the first shards while a `data` command beside this one brings the rest."""
 
+    def check(self) -> None:
+        require(
+            SMALLEST_VOCABULARY <= self.vocab_size <= 2**24,
+            f"--vocab-size must be from {SMALLEST_VOCABULARY} (the bytes and the special tokens) to {2**24}.",
+        )
+
 
 class Compression(NamedTuple):
     vocab_size: int
@@ -36,10 +42,7 @@ class Compression(NamedTuple):
 
 def train_tokenizer(settings: TokenizerSettings) -> dict[str, Compression]:
     """Fills `DIR/tokenizer`. Returns how well it compresses beside GPT-2's, or nothing if it was finished already."""
-    require(
-        SMALLEST_VOCABULARY <= settings.vocab_size <= 2**24,
-        f"--vocab-size must be from {SMALLEST_VOCABULARY} (the bytes and the special tokens) to {2**24}.",
-    )
+    settings.check()
     corpus = Corpus.open(settings.dir, settings.wait)
     stage = OutputDir(settings.dir / "tokenizer", "tokenizer")
     with stage.claim({"--vocab-size": settings.vocab_size, "corpus": corpus.fingerprint}, settings.overwrite):

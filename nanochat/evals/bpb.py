@@ -9,14 +9,13 @@ import torch
 
 from nanochat.data.packed import PackedCorpus
 from nanochat.data.rows import Rows
+from nanochat.evals.settings import EVAL_TOKENS
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.model.loss import IGNORE
 from nanochat.runtime.errors import require
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
-
-EVAL_TOKENS = 80 * 2**19
 
 
 @torch.no_grad()

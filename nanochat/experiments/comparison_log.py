@@ -15,7 +15,7 @@ from nanochat.runtime.files import FORMAT_VERSIONS
 FORMAT = "nanochat.experiment"
 
 
-def append_to_ledger(path: Path, fields: dict[str, Any]) -> None:
+def append_comparison(path: Path, fields: dict[str, Any]) -> None:
     line = json.dumps({"format": FORMAT, "version": FORMAT_VERSIONS["experiment"], **fields}).encode() + b"\n"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")), path.open("a+b") as file:
@@ -26,7 +26,7 @@ def append_to_ledger(path: Path, fields: dict[str, Any]) -> None:
         os.fsync(file.fileno())
 
 
-def read_ledger(path: Path) -> list[dict[str, Any]]:
+def read_comparisons(path: Path) -> list[dict[str, Any]]:
     """Passes over torn lines, and those of a later version."""
     entries, known = [], range(1, FORMAT_VERSIONS["experiment"] + 1)
     for line in path.read_bytes().splitlines() if path.exists() else []:

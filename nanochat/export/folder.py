@@ -13,12 +13,36 @@ import torch
 from torch import Tensor
 
 from nanochat.checkpoint import WEIGHTS, ModelFolder, save_tensors
+from nanochat.export.settings import ExportSettings
 from nanochat.export.vocabulary import TOKENIZER_CONFIG, tokenizer_json
-from nanochat.runtime.files import atomic, require_space, write_record
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import require
+from nanochat.runtime.files import atomic, read_record, require_space, write_record
 
 HERE = Path(__file__).parent
 CODE = "modeling_nanochat_gpt"
 RECORD = "nanochat_export.json"  # by which we know a folder that we may replace
+LITTER = {".DS_Store", "__pycache__"}
+
+
+def export(settings: ExportSettings) -> None:
+    source, target = ModelFolder.open(settings.model), settings.to.resolve()
+    require(target != Path.cwd(), "--to cannot be the current folder. Name a new one.")
+    nearest = next(place for place in (target, *target.parents) if place.exists())
+    require(nearest.is_dir(), f"{nearest} is a file. Choose another --to.")
+    if present := {path.name for path in target.glob("*")} - LITTER:
+        require(RECORD in present, f"{settings.to} is neither empty nor an earlier export. Choose another --to.")
+        earlier = read_record(target / RECORD, "export", "Choose another --to.")
+        files = set(earlier.get("files") or ())
+        same = (earlier.get("model"), earlier.get("dtype")) == (source.fingerprint, settings.dtype)
+        if same and files <= present and not settings.overwrite:
+            say(f"{settings.to} already holds {settings.model}.")
+            return
+        added = ", ".join(sorted(present - files))  # a .git folder, say
+        require(not added, f"Replacing {settings.to} would delete {added}. Move that away, or choose another --to.")
+        require(settings.overwrite, f"{settings.to} holds another export. Choose another --to, or add --overwrite.")
+    export_model(source, target, settings.dtype)
+    say(f"Exported {settings.model} to {settings.to}. Its README.md shows how to load it.")
 
 
 def export_model(source: ModelFolder, target: Path, dtype: str) -> None:

@@ -1,4 +1,4 @@
-"""Several sampled tries at each problem, marked. RL learns from them, and pass@k measures with them."""
+"""Rollouts: several sampled replies to each problem, with their rewards. RL and pass@k use them."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from nanochat.tasks.task import Problem
 from nanochat.tokenizer.chat import Part, parse_reply, render_question
 
 
-class Attempt(NamedTuple):
+class Rollout(NamedTuple):
     tokens: list[int]  # the prompt and the reply
     sampled: list[bool]  # for each: did the model choose it?
     reply: list[Part]
@@ -20,14 +20,14 @@ class Attempt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attempter:
+class RolloutSampler:
     engine: Engine
     max_tokens: int
     temperature: float
     top_k: int
 
-    def attempt(self, problems: Sequence[tuple[Problem, str]], samples: int) -> list[list[Attempt]]:
-        """For each problem, which comes with a seed, its tries. All of them share the engine's batch."""
+    def sample(self, problems: Sequence[tuple[Problem, str]], samples: int) -> list[list[Rollout]]:
+        """For each problem, which comes with a seed, its rollouts. All of them share the engine's batch."""
         tokenizer, requests = self.engine.tokenizer, []
         for problem, seed in problems:
             prompt = [tokenizer.bos, *render_question(tokenizer, problem.question)]
@@ -37,16 +37,16 @@ class Attempter:
         for token in self.engine.stream(requests):
             replies[token.request].append(token)
 
-        groups: list[list[Attempt]] = [[] for _ in problems]
+        groups: list[list[Rollout]] = [[] for _ in problems]
         for index, (request, reply) in enumerate(zip(requests, replies, strict=True)):
             ids, (problem, _) = [token.id for token in reply], problems[index // samples]
             sampled = [False] * len(request.prompt) + [not token.forced for token in reply]
             parts = parse_reply(tokenizer, ids)
-            groups[index // samples].append(Attempt(request.prompt + ids, sampled, parts, float(problem.reward(parts))))
+            groups[index // samples].append(Rollout(request.prompt + ids, sampled, parts, float(problem.reward(parts))))
         return groups
 
 
 def pass_at(k: int, rewards: Sequence[float]) -> float:
-    """The chance that k of these tries, drawn at random, hold a right one."""
+    """The chance that k of these rollouts, drawn at random, hold a right one."""
     wrong = sum(reward < 1 for reward in rewards)
     return 1 - math.comb(wrong, k) / math.comb(len(rewards), k)

@@ -8,6 +8,7 @@ Of the environment only the count of ranks is kept. Host names, git remotes and 
 """
 
 import importlib.metadata
+import json
 import os
 import platform
 import re
@@ -24,6 +25,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from nanochat.runtime.console import is_main_process
 from nanochat.runtime.errors import Stopped, UserError
 from nanochat.runtime.files import write_record
 
@@ -100,6 +102,29 @@ def open_entry(workspace: Path, verb: str, flags: list[str], start: float, devic
     finally:
         _current.reset(token)
         entry.close(outcome)
+
+
+@contextmanager
+def logged(verb: str, flags: list[str], settings: Any, start: float) -> Iterator[None]:
+    """Around a verb or its Python call, on any rank."""
+    if not is_main_process():
+        yield
+        return
+    with open_entry(settings.dir, verb, flags, start, getattr(settings, "device_type", "cpu")):
+        with suppress(Exception):  # a record is worth less than the run
+            log_if_stageless(verb, flags, settings)
+        yield
+
+
+def log_if_stageless(verb: str, flags: list[str], settings: Any) -> None:
+    """A stage knows whether it has work to do. These two verbs own none, so we judge for them."""
+    if verb == "eval":  # ValueError for a model from elsewhere, which is not on this workspace's bill
+        model = Path(settings.model).resolve().relative_to(settings.dir.resolve())
+        begin_work(run=model.parent.name)
+    elif verb == "fetch":
+        earlier = (json.loads(path.read_bytes()) for path in entry_files(settings.dir) if "-fetch-" in path.name)
+        if not any(entry["flags"] == flags and entry["outcome"] == "finished" for entry in earlier):
+            begin_work()
 
 
 def begin_work(**notes: Any) -> None:

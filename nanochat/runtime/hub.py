@@ -205,7 +205,7 @@ class _Connection:
             self._use_xet &= number < XET_ATTEMPTS
             if pause is None or self._closed.is_set():
                 break
-            say(f"Attempt {number} of {len(PAUSES) + 1} to download {what} failed: {reason}. Trying again.")
+            say(f"Rollout {number} of {len(PAUSES) + 1} to download {what} failed: {reason}. Trying again.")
             if self._closed.wait(pause):
                 break
         raise RunError(f"Could not download {what}: {reason}. Check the network and run the same command again.")

@@ -9,8 +9,7 @@ from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError
 from nanochat.runtime.hardware import choose_device, choose_dtype, is_out_of_memory
 from nanochat.runtime.numa import bind_to_gpu
-from nanochat.runtime.settings import DeviceSettings
-from nanochat.runtime.watchdog import STALL_SECONDS
+from nanochat.runtime.settings import STALL_SECONDS, DeviceSettings
 from nanochat.runtime.world import World, join_world
 
 
@@ -22,6 +21,7 @@ def open_machine(
 ) -> Iterator[tuple[World, torch.dtype]]:
     device = choose_device(settings.device_type)
     bind_to_gpu(device)
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and prompts have many
     try:
         with join_world(device, stall_seconds) as world:
@@ -30,3 +30,5 @@ def open_machine(
         if not is_out_of_memory(error):
             raise
         raise RunError(f"Out of memory ({first_line(error)}). {memory_remedy}") from None
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)

@@ -7,7 +7,7 @@ last. The same settings go on with the work or skip it; other settings are refus
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ BOOKKEEPING = {CONFIG, "metrics.jsonl", "kernels.json", "wandb"}  # a folder wit
 class OutputDir:
     folder: Path
     kind: str  # a key of FORMAT_VERSIONS
+    implied: dict[str, Any] = field(default_factory=dict)  # the value of a setting that is newer than the folder
 
     @property
     def finished(self) -> bool:
@@ -90,10 +91,11 @@ class OutputDir:
         stored = self.settings(remedy)
         if overwrite:
             return False
+        then, now = self.implied | stored, self.implied | settings
         changes = [
-            f"{key} was {stored.get(key)}, now {settings.get(key)}"
+            f"{key} was {then.get(key)}, now {now.get(key)}"
             for key in stored | settings
-            if stored.get(key) != settings.get(key)
+            if then.get(key) != now.get(key)
         ]
         if changes and any(name not in BOOKKEEPING and not name.startswith(".") for name in names):
             elsewhere = "--name" if self.kind == "run" else "--dir"

@@ -11,6 +11,8 @@ from typing import Literal
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import default_workspace
 
+STALL_SECONDS = 300.0  # how long one rank may keep the others waiting
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkspaceSettings:

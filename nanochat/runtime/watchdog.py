@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-STALL_SECONDS = 300.0
 PATIENCE = 12  # compiling, evaluating and the like may take this many times as long
 
 

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError, Stopped
-from nanochat.runtime.watchdog import STALL_SECONDS, Pulse, watch
+from nanochat.runtime.settings import STALL_SECONDS
+from nanochat.runtime.watchdog import Pulse, watch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -1,11 +1,11 @@
-"""The training loop. Pretraining and SFT differ only in the batches and the schedule that they pass in.
+"""The training loop. Pretraining, SFT and RL differ only in the batches, the loss and the schedule that they pass in.
 
 It is a generator, so saving, logging and evaluating happen in the caller, between steps. Nothing in it waits
 for the device: the host runs ahead and keeps the GPU's queue full.
 """
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -25,43 +25,67 @@ class Optimizer(Protocol):
     def step(self, settings: StepSettings) -> None: ...
 
 
+class StepBatch(Protocol):
+    """All that one step learns from: a `Batch` of rows, or RL's rollouts."""
+
+    @property
+    def supervised(self) -> int: ...  # what the summed loss is divided by, counted over all ranks
+
+    @property
+    def tokens(self) -> int: ...  # that go through the model, on all ranks
+
+    @property
+    def figures(self) -> dict[str, float]: ...  # more for the log
+
+    def micro_batches(self, rank: int, ranks: int, device_batch_size: int) -> Iterable[Any]:
+        """This rank's share. Every rank must get equally many."""
+
+
+Loss = Callable[[GPT, Any, Kernels, World], Tensor]  # summed over one micro-batch
+
+
 class Update(NamedTuple):
     step: int  # how many updates are finished
     loss: Tensor  # before this one: the mean over all ranks, still on the device
     settings: StepSettings
-    tokens: int | None = None  # if steps differ in size
-    figures: dict[str, float] | None = None  # more for the log
+    tokens: int
+    figures: dict[str, float]
+
+
+def next_token_loss(model: GPT, rows: Batch, kernels: Kernels, world: World) -> Tensor:
+    inputs = world.to_device(torch.from_numpy(rows.inputs))  # (B, T)
+    targets = world.to_device(torch.from_numpy(np.where(rows.mask, rows.targets, IGNORE)))  # (B, T)
+    return model.loss(inputs, targets, kernels)
 
 
 def train(
     model: GPT,
     optimizer: Optimizer,
-    batches: Callable[[int], Batch],
+    batches: Callable[[int], StepBatch],
     schedule: Callable[[int], StepSettings],
     steps: range,
     world: World,
     kernels: Kernels,
     device_batch_size: int,
+    loss_of: Loss = next_token_loss,
 ) -> Iterator[Update | None]:
     """Yields an `Update` after each step, and None between micro-batches: a step can be long, and a caller
     that must stop there finds the weights as the last update left them."""
     for step in steps:
         batch = batches(step)  # every rank sees all of it, and computes a share
         # One divisor for the whole step, so it does not matter how the tokens fall on ranks and micro-batches.
-        supervised = max(1, int(batch.mask.sum()))
+        supervised = max(1, batch.supervised)
         micro_batches = list(batch.micro_batches(world.rank, world.size, device_batch_size))
         total = torch.zeros((), device=world.device)
         model.cast_weights(kernels)
 
         for index, micro_batch in enumerate(micro_batches):
             is_last = index == len(micro_batches) - 1
-            inputs = world.to_device(torch.from_numpy(micro_batch.inputs))
-            targets = world.to_device(torch.from_numpy(np.where(micro_batch.mask, micro_batch.targets, IGNORE)))
-            loss = model.loss(inputs, targets, kernels) / supervised
+            loss = loss_of(model, micro_batch, kernels, world) / supervised
             optimizer.backward(loss, is_last)
             total += loss.detach()
             if not is_last:
                 yield None
 
         optimizer.step(schedule(step))
-        yield Update(step + 1, world.sum(total), schedule(step))
+        yield Update(step + 1, world.sum(total), schedule(step), batch.tokens, batch.figures)

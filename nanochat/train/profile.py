@@ -7,7 +7,6 @@ and communication, the part that is not hidden behind computing.
 """
 
 import json
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -25,9 +24,15 @@ from nanochat.model.kernels import Compiler
 from nanochat.model.loss import fused_loss
 from nanochat.runtime.files import FORMAT_VERSIONS, atomic
 from nanochat.runtime.world import Wait, World
-from nanochat.train.course import Course
-from nanochat.train.step_logger import Instant
-from nanochat.train.trainer import Run, collector_paused
+from nanochat.train.clock import Instant
+from nanochat.train.host import collector_paused
+from nanochat.train.loop import train
+from nanochat.train.pretrain import build_scratch, prepare
+from nanochat.train.run import training_machine
+from nanochat.train.scaling import Horizon
+from nanochat.train.settings import PretrainSettings
+from nanochat.train.supervised import SupervisedSteps
+from nanochat.train.trainer import Trainer
 
 PHASES = DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION = (
     "data",
@@ -99,11 +104,19 @@ def with_timed_head(compile: Compiler, clock: Clock) -> Compiler:
     return lambda function: timed_chunk if function is fused_loss else compile(function)
 
 
-def endless_steps(run: Run[Course]) -> Iterator[None]:
-    """The run's first steps, as `Run` takes them but with nothing saved. Yields after each."""
-    endless = replace(run.course, steps=2**31, schedule=lambda step: run.course.schedule(step % run.course.steps))
-    for update in endless.updates(run):
-        run.world.any(False)  # a real run's vote on whether to stop
+def endless_steps(trainer: Trainer, source: SupervisedSteps) -> Iterator[None]:
+    """The run's first steps, as the trainer takes them but with nothing saved. Yields after each."""
+    for update in train(
+        trainer.model,
+        trainer.optimizer,
+        source.batch_at,
+        lambda step: source.schedule(step % source.steps),
+        range(2**31),
+        trainer.world,
+        trainer.kernels,
+        trainer.device_batch_size,
+    ):
+        trainer.world.any(False)  # a real run's vote on whether to stop
         if update is not None:
             yield
 
@@ -121,25 +134,32 @@ def stretch(steps: Iterator[None], world: World) -> Iterator[None]:
         taken += 1
 
 
-def timed(run: Run, clock: Clock) -> Run:
-    """The same run, with each thing that the loop calls on the clock."""
-    world = run.optimizer.world = TimedWorld(**vars(run.world), clock=clock)
+def timed(trainer: Trainer, clock: Clock) -> Trainer:
+    """The same trainer, with each thing that the loop calls on the clock."""
+    world = trainer.optimizer.world = TimedWorld(**vars(trainer.world), clock=clock)
     model: Any = SimpleNamespace(
-        loss=clock.during(FORWARD)(run.model.loss),
-        cast_weights=clock.during(OPTIMIZER)(run.model.cast_weights),  # the last part of an update, with fp8
+        loss=clock.during(FORWARD)(trainer.model.loss),
+        cast_weights=clock.during(OPTIMIZER)(trainer.model.cast_weights),  # the last part of an update, with fp8
     )
     optimizer: Any = SimpleNamespace(
-        backward=clock.during(BACKWARD)(run.optimizer.backward), step=clock.during(OPTIMIZER)(run.optimizer.step)
+        backward=clock.during(BACKWARD)(trainer.optimizer.backward),
+        step=clock.during(OPTIMIZER)(trainer.optimizer.step),
     )
-    kernels = replace(run.kernels, compile=with_timed_head(run.kernels.compile, clock))
-    return replace(run, world=world, model=model, optimizer=optimizer, kernels=kernels)
+    kernels = replace(trainer.kernels, compile=with_timed_head(trainer.kernels.compile, clock))
+    return replace(trainer, world=world, model=model, optimizer=optimizer, kernels=kernels)
 
 
-def profile_steps(run: Run, trace: Path) -> list[Split]:
-    """Returns every rank's split, and writes rank 0's trace. The run is used up."""
-    world, clock = run.world, Clock(run.world.device)
-    watched = timed(run, clock)
-    steps = endless_steps(watched)
+def profile_pretraining(settings: PretrainSettings, trace: Path) -> tuple[list[Split], Horizon]:
+    with training_machine(settings) as (world, dtype):
+        setup = prepare(settings, world, dtype)
+        return profile_steps(*build_scratch(setup, world), trace), setup.plan.horizon
+
+
+def profile_steps(trainer: Trainer, source: SupervisedSteps, trace: Path) -> list[Split]:
+    """Returns every rank's split, and writes rank 0's trace. The trainer is used up."""
+    world, clock = trainer.world, Clock(trainer.world.device)
+    watched = timed(trainer, clock)
+    steps = endless_steps(watched, source)
     with collector_paused():
         take(steps, WARM_STEPS)
         clock.restart()
@@ -158,12 +178,3 @@ def profile_steps(run: Run, trace: Path) -> list[Split]:
 
     world.on_main(write_trace)
     return splits
-
-
-def seconds_per_step(run: Run) -> float:
-    """The median of a short stretch after the warm-up, on the slowest rank. The run is used up."""
-    world, steps = run.world, endless_steps(run)
-    with collector_paused():
-        take(steps, WARM_STEPS)
-        marks = [Instant(world.device), *(Instant(world.device) for _ in stretch(steps, world))]
-    return max(world.gather(statistics.median(ended.seconds_since(began) for began, ended in pairwise(marks))))

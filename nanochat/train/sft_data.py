@@ -1,33 +1,28 @@
-"""The `--data` flag of `sft` and `fetch`: task names or files, each with an optional `:EPOCHS`."""
+"""From SFT's `--data`, task names or files with an optional `:EPOCHS`, to packed rows of conversations."""
 
 import re
-from dataclasses import dataclass
+from collections import Counter
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nanochat.data.conversations import read_conversations
-from nanochat.data.mixture import ConversationSource
-from nanochat.runtime.errors import require
-from nanochat.runtime.files import file_sha256
+from nanochat.data.mixture import ConversationSource, pack_mixture, spill, truncate
+from nanochat.data.rows import Rows
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.files import file_sha256, remove
 from nanochat.tasks.catalog import TASKS, open_task
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.settings import SourceSettings
 
-RECIPE_MIXTURE = "smoltalk", "mmlu:3", "gsm8k:4", "identity:2", "arithmetic", "spelling"
+if TYPE_CHECKING:  # `inspect` opens sources without torch
+    from nanochat.runtime.world import World
 
 
-@dataclass(frozen=True, kw_only=True)
-class SourceSettings:
-    data: tuple[str, ...] = RECIPE_MIXTURE
-    """Conversations to learn from: tasks (see docs/tasks.md) or files, each with an optional :EPOCHS."""
-    task_data: Path | None = None
-    """A folder that holds the tasks' data sets, in place of the Hub."""
-    skip_bad: bool = False
-    """Skip and count the malformed records of a file. Without it, the first is an error."""
-    encoding: str | None = None
-    """The encoding of files that are not Unicode, such as cp1250."""
-
-    def sources(self) -> list[ConversationSource]:
-        require(self.data, "--data needs at least one task or file.")
-        return [open_source(entry, self.task_data, self.encoding, self.skip_bad) for entry in self.data]
+def open_sources(settings: SourceSettings) -> list[ConversationSource]:
+    require(settings.data, "--data needs at least one task or file.")
+    return [open_source(entry, settings.task_data, settings.encoding, settings.skip_bad) for entry in settings.data]
 
 
 def open_source(
@@ -48,3 +43,37 @@ def open_source(
     )
     task = open_task(name, task_data)
     return ConversationSource(name, task.fingerprint, epochs, task.conversations)
+
+
+def check_sources(sources: list[ConversationSource], tokenizer: Tokenizer, context: int) -> None:
+    """Before the run's folder is touched, so that bad input costs nothing even with --overwrite."""
+    for source in sources:
+        for _ in source.conversations(report=True) if source.file else ():
+            pass  # reading is the check
+    if not any(truncate(tokenizer, each, context)[0] for source in sources for each in source.conversations()):
+        raise UserError(
+            f"Nothing is left to learn: no conversation has a reply within its first {context} tokens. "
+            "Raise --max-seq-len, or give shorter conversations."
+        )
+
+
+def pack_conversations(
+    sources: list[ConversationSource], tokenizer: Tokenizer, context: int, seed: int, scratch: Path, world: "World"
+) -> Rows:
+    path, spills = scratch / "rows.bin", []
+    if not world.on_main(path.exists):
+        world.on_each(lambda: scratch.mkdir(exist_ok=True))
+        for index, source in enumerate(sources):
+            mine = scratch / f"{index}-{world.rank}.spill"
+            shares = world.gather(
+                world.on_each(partial(spill, source, tokenizer, context, mine, world.rank, world.size))
+            )
+            spills.append(shares)
+            counts = sum((share.counts for share in shares), Counter[str]())
+            say(
+                f"{source.name} x {source.epochs:g}: {counts['whole']:,} conversations whole, "
+                f"{counts['cut']:,} cut to {context} tokens, {counts['skipped']:,} skipped with no reply by then."
+            )
+        world.on_main(lambda: pack_mixture(sources, spills, path, context, tokenizer.vocab_size, seed))
+        world.on_main(lambda: list(map(remove, list(scratch.glob("*.spill")))))
+    return Rows([path], context, tokenizer.vocab_size)

@@ -40,7 +40,7 @@ def latest_save(states: Path) -> Path | None:
     return max(saves, key=lambda save: int(save.name[5:]), default=None)
 
 
-def sweep(states: Path) -> None:
+def prune_checkpoints(states: Path) -> None:
     """Delete all but the latest save: older ones, and what a killed process left half done."""
     latest = latest_save(states)
     for path in list(states.glob("*step_*")):
@@ -94,7 +94,7 @@ def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = Fal
 
 
 class Saver:
-    """Every rank must call `start` and `wait` at the same steps. `sweep` the folder first."""
+    """Every rank must call `start` and `wait` at the same steps. `prune_checkpoints` the folder first."""
 
     def __init__(self, states: Path, world: World) -> None:
         self._states, self._world = states, world
@@ -130,7 +130,7 @@ class Saver:
                 raise RunError(f"not every rank's file appeared in {partial}; all nodes must share that folder")
         write_record(partial / "state.json", "state", record)
         publish(partial, save)
-        sweep(self._states)
+        prune_checkpoints(self._states)
 
     def wait(self) -> str | None:
         """Finish the save under way, if any. Returns why it failed, and the one before then still stands."""
@@ -146,7 +146,7 @@ class Saver:
                 time.sleep(0.01)
             self._give_up.set()
             failure = reason(self._committing)
-            sweep(self._states)
+            prune_checkpoints(self._states)
             return failures[0] if failures else failure
 
         return self._world.on_main(settle)

@@ -5,39 +5,18 @@ step is read one step late, when its result has long arrived.
 """
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from nanochat.runtime.console import duration
 from nanochat.runtime.errors import RunError
 from nanochat.runtime.hardware import peak_flops, peak_memory
 from nanochat.runtime.metrics import MetricsFile
 from nanochat.runtime.world import World
+from nanochat.train.clock import Instant, seconds_compiling
 from nanochat.train.loop import Update
-
-
-class Instant:
-    """When the device finishes what has been queued so far."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event is not None:
-            self._event.record()
-        elif device.type == "mps":
-            torch.mps.synchronize()
-        self._clock = time.perf_counter()
-
-    def seconds_since(self, earlier: "Instant") -> float:
-        """Waits until this instant has come."""
-        if self._event is None or earlier._event is None:
-            return self._clock - earlier._clock
-        self._event.synchronize()
-        return earlier._event.elapsed_time(self._event) / 1000
 
 
 @dataclass
@@ -45,28 +24,27 @@ class StepLogger:
     path: Path
     world: World
     steps: int
-    batch: int  # tokens a step
     flops_per_token: int
     show: Callable[[int, str], None]
-    seconds: float  # spent in training steps, over all restarts
+    times: dict[str, float]  # training_seconds and compile_seconds, over all restarts
 
     def __post_init__(self) -> None:
         self._file = MetricsFile(self.path)
         self._peak_flops = peak_flops(self.world.device)
-        self._unread: tuple[Update, Instant, Instant] | None = None
+        self._unread: tuple[Update, Instant, Instant, float] | None = None
         self._recent_seconds: list[float] = []
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """Call it after a pause, so that saving and evaluating do not count as training."""
-        self._began = Instant(self.world.device)
+        self._began, self._compiled = Instant(self.world.device), seconds_compiling()
 
     def record(self, update: Update) -> None:
         update = update._replace(loss=update.loss.to("cpu", non_blocking=True))
-        began = self._began
+        began, compiled = self._began, self._compiled
         self.restart_clock()
         self._read()
-        self._unread = update, began, self._began
+        self._unread = update, began, self._began, self._compiled - compiled
 
     def write(self, line: dict[str, Any]) -> None:
         if self.world.is_main:
@@ -81,7 +59,7 @@ class StepLogger:
     def _read(self) -> None:
         if self._unread is None:
             return
-        (update, began, ended), self._unread = self._unread, None
+        (update, began, ended, compiling), self._unread = self._unread, None
         seconds = ended.seconds_since(began)
         loss = float(update.loss)
         if not math.isfinite(loss):
@@ -91,8 +69,9 @@ class StepLogger:
             )
             error.echo = not self.world.is_main
             raise error
-        self.seconds += seconds
-        speed, figures = (update.tokens or self.batch) / seconds, update.figures or {}
+        self.times["training_seconds"] += max(0.0, seconds - compiling)
+        self.times["compile_seconds"] += compiling
+        speed, figures = update.tokens / seconds, update.figures
         flops_per_second = self.flops_per_token * speed
         line = {
             "step": update.step,
@@ -100,7 +79,7 @@ class StepLogger:
             "tokens_per_second": speed,
             "flops_per_second": flops_per_second,
             "rate_scale": update.settings.rate_scale,
-            "training_seconds": self.seconds,
+            **self.times,
             "peak_memory": peak_memory(self.world.device),
             **figures,
         }

@@ -9,8 +9,8 @@ import torch
 
 from nanochat import cli
 from nanochat.checkpoint import ModelFolder
-from nanochat.cli import evaluate
 from nanochat.data.packed import PackedCorpus
+from nanochat.evals import evaluate
 from tests.helpers import nanochat, shared
 
 TASKS = "copa,winograd,lambada_openai"

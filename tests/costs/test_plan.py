@@ -5,11 +5,10 @@ import sys
 import pytest
 import torch
 
-from nanochat.cli import pretrain_flags, tokenizer
-from nanochat.cli.estimates import DEFAULT_VOCABULARY, make_job
-from nanochat.cli.size_flags import SizeSettings
+from nanochat.cli import tokenizer
 from nanochat.cli.verbs import parse_flags
-from nanochat.costs import measure, memory
+from nanochat.costs import memory
+from nanochat.costs.job import DEFAULT_VOCABULARY, make_job
 from nanochat.costs.prices import load_prices
 from nanochat.costs.units import read_count, read_gpu
 from nanochat.data.sources import CLIMBMIX_SHARDS
@@ -19,9 +18,11 @@ from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.peaks import known_gpus, recognise_gpu
 from nanochat.runtime.world import World
-from nanochat.train import microbatch_size
+from nanochat.train import microbatch_size, timing
 from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.hyperparams import Plan
 from nanochat.train.recipes import RECIPE_SHARDS
+from nanochat.train.size_settings import SizeSettings
 from tests.helpers import ROOT, in_process
 
 TOY = "--depth 1 --aspect-ratio 32 --head-dim 16 --vocab-size 300 --max-seq-len 16"
@@ -101,7 +102,7 @@ def test_a_published_utilisation_is_claimed_only_for_the_published_run(plan, fla
 def test_the_counts_are_those_of_the_model_that_pretrain_builds(plan, flags):
     result = plan(f"{flags} --vocab-size 1000 --max-seq-len 768 --total-batch-size 76800")
     config = parse_flags("pretrain", [*flags.split(), "--total-batch-size=76800"]).resolved()
-    real = pretrain_flags.Plan.derive(config, config.model_config(1000, 768), 768)
+    real = Plan.derive(config, config.model_config(1000, 768), 768)
     with torch.device("meta"):
         assert result["parameters"] == sum(weight.numel() for weight in GPT(real.model).parameters())
     assert (result["steps"], result["flops"]) == (real.horizon.steps, real.horizon.tokens * real.model.flops_per_token)
@@ -211,8 +212,8 @@ def test_a_measurement_predicts_the_run_on_a_clock_that_counts_real_work(plan, m
 
     monkeypatch.setattr(GPT, "loss", timed_loss)
     monkeypatch.setattr(ShardedOptimizer, "step", timed_step)
-    monkeypatch.setattr(measure.Instant, "__init__", lambda self, device: setattr(self, "at", clock[0]))
-    monkeypatch.setattr(measure.Instant, "seconds_since", lambda self, earlier: self.at - earlier.at)
+    monkeypatch.setattr(timing.Instant, "__init__", lambda self, device: setattr(self, "at", clock[0]))
+    monkeypatch.setattr(timing.Instant, "seconds_since", lambda self, earlier: self.at - earlier.at)
     batch = f"--total-batch-size {rows * 16} --device-batch-size 2 --num-iterations 500"
     how = "--measure --measure-seconds 1e-9 --no-compile --device-type cpu --dtype bfloat16 --price 3600"
     result = plan(f"{TOY} {batch} {how}")

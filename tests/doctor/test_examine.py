@@ -9,12 +9,12 @@ import pynvml
 import pytest
 import torch
 
-from nanochat.cli.estimates import make_job
-from nanochat.cli.size_flags import SizeSettings
+from nanochat.costs.job import make_job
 from nanochat.doctor import examine, failures, host, nvml, probe
 from nanochat.doctor.facts import DONE, EXCHANGING, MULTIPLYING, OPENING, Rank
 from nanochat.runtime import hub
 from nanochat.runtime.errors import RunError, UserError
+from nanochat.train.size_settings import SizeSettings
 from tests.fake_hub import FakeHub
 from tests.helpers import in_process, nanochat
 from tests.models import CPU

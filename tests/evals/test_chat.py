@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from nanochat.checkpoint import save_model
-from nanochat.cli import evaluate
-from nanochat.evals import chat
+from nanochat.evals import chat, evaluate
 from nanochat.evals.chat import check_marking, evaluate_chat, open_chat_tasks
 from nanochat.evals.results import suite_score, suite_stderr, summarize
 from nanochat.inference.engine import Engine

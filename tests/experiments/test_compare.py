@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
-from nanochat.cli import compare, pretrain
 from nanochat.cli.verbs import parse_flags
+from nanochat.experiments import compare
 from nanochat.runtime.errors import RunError, Stopped, UserError
-from nanochat.train import profile
+from nanochat.train import pretrain, timing
 from tests.helpers import in_process, metrics, nanochat
 from tests.toy import BATCH, QUIET, SHAPE, fresh, snapshot
 
@@ -46,8 +46,8 @@ def test_trials_are_plain_runs_that_are_trained_once_and_leave_little(workspace,
     in_process(*fresh(workspace, "plain", 4, "--seed", 2, "--unembedding-lr", 0))
     assert scores(first["b"])[1] == metrics(workspace / "plain", "val_bpb")[0][1] != scores(first["b"])[0]
 
-    built, build = [], pretrain.build_run
-    monkeypatch.setattr(pretrain, "build_run", lambda *arguments: built.append(1) or build(*arguments))
+    built, build = [], pretrain.build
+    monkeypatch.setattr(pretrain, "build", lambda *arguments: built.append(1) or build(*arguments))
     second = compared(workspace, "", "--device-batch-size 4")
     assert len(built) == 2 and second["a"] == first["a"] and "2 changes have met" in capsys.readouterr().err
     ledger = (workspace / "experiments/ledger.jsonl").read_text().splitlines()
@@ -80,12 +80,12 @@ def test_equal_time_goes_by_a_pace_that_is_measured_once(workspace, monkeypatch)
         Ticking.now += model.config.depth
 
     with monkeypatch.context() as patch:
-        patch.setattr(profile, "Instant", Ticking)
-        patch.setattr(profile, "TIMED_SECONDS", 0)
+        patch.setattr(timing, "Instant", Ticking)
+        patch.setattr(compare, "PACE_SECONDS", 0)
         patch.setattr(pretrain.GPT, "cast_weights", cast_weights)
         first = compared(workspace, "", "--depth 4", "--equal", "time")
     assert (first["a"]["steps"], first["b"]["steps"]) == (4, 2)
-    monkeypatch.delattr(compare, "seconds_per_step")
+    monkeypatch.delattr(compare, "time_steps")
     assert compared(workspace, "", "--depth 4", "--equal", "time")["b"] == first["b"]
 
 

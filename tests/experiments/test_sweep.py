@@ -12,10 +12,12 @@ import time
 import pytest
 import yaml
 
-from nanochat.cli import pretrain, sweep, trials
-from nanochat.cli.pretrain_flags import Plan
+from nanochat.cli.trial_flags import trial_flags
 from nanochat.cli.verbs import parse_flags
+from nanochat.experiments import sweep, trials
 from nanochat.runtime.errors import UserError
+from nanochat.train import pretrain
+from nanochat.train.hyperparams import Plan
 from tests.helpers import ROOT, in_process, metrics, shared
 from tests.toy import snapshot, started
 
@@ -136,5 +138,5 @@ def test_every_size_of_the_scripts_asks_for_a_sound_sweep(tmp_path, script, size
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trials, "prepare", planned)
         for length in [f"--target-flops {budget}" for budget in config.budgets] or [""]:
-            flags = trials.trial_flags(config, {"--flags": f"{config.flags} {length}"})
+            flags = trial_flags(config, {"--flags": f"{config.flags} {length}"})
             assert len(sweep.sizes(config, flags, None)) >= (4 if config.budgets else 3)

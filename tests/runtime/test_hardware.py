@@ -1,12 +1,13 @@
 import pytest
 import torch
 
-from nanochat.cli import training
 from nanochat.model.config import ModelConfig
 from nanochat.runtime import hardware
 from nanochat.runtime.errors import RunError, UserError
 from nanochat.runtime.machine import open_machine
 from nanochat.runtime.settings import DeviceSettings
+from nanochat.train import run
+from nanochat.train.settings import TrainingSettings
 from tests.models import alone
 
 CUDA = torch.device("cuda")
@@ -51,9 +52,9 @@ def test_running_out_of_memory_gets_a_remedy():
 
 def test_a_cpu_trains_in_bf16_by_its_features_and_the_models_width(monkeypatch):
     def precision(depth, has_amx, given=None):
-        monkeypatch.setattr(training, "cpu_is_fast_at_bf16", lambda: has_amx)
+        monkeypatch.setattr(run, "cpu_is_fast_at_bf16", lambda: has_amx)
         config = ModelConfig.from_depth(depth, vocab_size=300)
-        return training.TrainingSettings(name="run", dtype=given).precision(alone(), torch.float32, config)
+        return run.training_dtype(TrainingSettings(name="run", dtype=given), alone(), torch.float32, config)
 
     assert precision(4, True) == torch.bfloat16 and hardware.cpu_is_fast_at_bf16() in (True, False)
     assert precision(4, False) == precision(2, True) == precision(4, True, "float32") == torch.float32

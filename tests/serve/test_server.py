@@ -13,10 +13,10 @@ import openai
 import pytest
 import torch
 
-from nanochat.cli import serve
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
 from nanochat.runtime.errors import UserError
+from nanochat.serve import start as serve
 from nanochat.serve.protocol import MAX_BODY_BYTES
 from nanochat.serve.server import listen
 from tests.helpers import ROOT, command, in_process

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nanochat.inference.rollouts import Attempt, Attempter, pass_at
+from nanochat.inference.rollouts import Rollout, RolloutSampler, pass_at
 from nanochat.optim.plain import PlainOptimizer
 from nanochat.runtime.errors import Stopped, UserError
 from nanochat.tasks import stories
 from nanochat.tasks.task import Problem
 from nanochat.train.groups import Rates, parameter_groups
-from nanochat.train.policy import Practice, policy_loss, with_advantages
+from nanochat.train.loop import train
+from nanochat.train.policy import RLSteps, policy_loss, with_advantages
 from nanochat.train.schedule import PolicySchedule
 from tests.helpers import command, in_process, metrics
 from tests.inference.test_engine import BYTES, scripted
@@ -28,10 +29,10 @@ stories.problems = lambda split, task_data: [
     Problem(f"{split} {n}", lambda reply: float(" the" in said(reply)), " the") for n in range(10)
 ]
 """
-TRIES = [
-    Attempt([5, 6, 7, 8, 9, 3], [False, False, True, False, True, True], [], 1.0),
-    Attempt([5, 6, 2], [False, False, True], [], 0.0),
-    Attempt([5, 6, 4, 4], [False, False, True, True], [], 0.0),
+ROLLOUTS = [
+    Rollout([5, 6, 7, 8, 9, 3], [False, False, True, False, True, True], [], 1.0),
+    Rollout([5, 6, 2], [False, False, True], [], 0.0),
+    Rollout([5, 6, 4, 4], [False, False, True, True], [], 0.0),
 ]
 
 
@@ -50,28 +51,28 @@ def rl(workspace, name, steps, *flags):
 def test_the_loss_is_advantage_times_surprise_over_sampled_tokens_only():
     model = random_model()
     wanted = 0.0
-    for attempt, advantage in zip(TRIES, (2 / 3, -1 / 3, -1 / 3), strict=True):
-        odds = model(torch.tensor([attempt.tokens]))[0].log_softmax(-1).detach()
-        wanted -= advantage * sum(odds[t - 1, token] for t, token in enumerate(attempt.tokens) if attempt.sampled[t])
-    assert policy_loss(model, FAST, with_advantages(TRIES)).item() == pytest.approx(float(wanted), abs=1e-4)
-    assert with_advantages(TRIES[1:]) == []
+    for rollout, advantage in zip(ROLLOUTS, (2 / 3, -1 / 3, -1 / 3), strict=True):
+        odds = model(torch.tensor([rollout.tokens]))[0].log_softmax(-1).detach()
+        wanted -= advantage * sum(odds[t - 1, token] for t, token in enumerate(rollout.tokens) if rollout.sampled[t])
+    assert policy_loss(model, with_advantages(ROLLOUTS), FAST, alone()).item() == pytest.approx(float(wanted), abs=1e-4)
+    assert with_advantages(ROLLOUTS[1:]) == []
 
 
-def test_a_step_divides_by_all_sampled_tokens_even_of_tries_that_teach_nothing():
-    model, attempter = random_model(), SimpleNamespace(attempt=lambda questions, samples: [TRIES, TRIES[1:]])
-    wanted = policy_loss(model, FAST, with_advantages(TRIES)).item() / (6 + 3)
+def test_a_step_divides_by_all_sampled_tokens_even_of_rollouts_that_teach_nothing():
+    model, sampler = random_model(), SimpleNamespace(sample=lambda questions, samples: [ROLLOUTS, ROLLOUTS[1:]])
+    wanted = policy_loss(model, with_advantages(ROLLOUTS), FAST, alone()).item() / (6 + 3)
     optimizer = PlainOptimizer(parameter_groups(model, Rates()))
-    run = SimpleNamespace(model=model, optimizer=optimizer, kernels=FAST, world=alone(), device_batch_size=2, step=0)
-    *_, update = Practice([0, 1], attempter, 2, 3, 1, PolicySchedule(1), 0, 0).updates(run)
+    steps = RLSteps([0, 1], sampler, alone(), 2, 3, 1, PolicySchedule(1), 0, 0)
+    *_, update = train(model, optimizer, steps.batch_at, steps.schedule, range(1), alone(), FAST, 2, steps.loss)
     assert update.loss.item() == pytest.approx(wanted, rel=1e-4)
 
 
 def test_the_calculators_tokens_are_not_the_models_choice():
     script = [BYTES.python_start, *b"6*7", BYTES.python_end, *b"!!!!42", BYTES.assistant_end]
     problem = Problem("q", lambda reply: float(reply[-1]["text"] == "42"), "42")
-    [[attempt]] = Attempter(scripted(script), 30, 0.0, 0).attempt([(problem, "seed")], 1)
-    chosen = BYTES.decode(list(itertools.compress(attempt.tokens, attempt.sampled)))
-    assert chosen == "<|python_start|>6*7<|python_end|>42<|assistant_end|>" and attempt.reward == 1
+    [[rollout]] = RolloutSampler(scripted(script), 30, 0.0, 0).sample([(problem, "seed")], 1)
+    chosen = BYTES.decode(list(itertools.compress(rollout.tokens, rollout.sampled)))
+    assert chosen == "<|python_start|>6*7<|python_end|>42<|assistant_end|>" and rollout.reward == 1
 
 
 @pytest.mark.parametrize("k", [1, 2, 4, 5])
@@ -81,11 +82,11 @@ def test_pass_at_k_is_the_mean_over_all_draws(k):
 
 
 def test_an_epoch_asks_each_problem_once_and_rates_fall_to_zero():
-    practice = Practice(list(range(12)), None, 4, 2, 6, PolicySchedule(6), 0, 0)
-    asked = [problem for step in range(6) for problem, _ in practice.questions_at(step)]
+    steps = RLSteps(list(range(12)), None, alone(), 4, 2, 6, PolicySchedule(6), 0, 0)
+    asked = [problem for step in range(6) for problem, _ in steps.questions_at(step)]
     assert sorted(asked[:12]) == sorted(asked[12:]) == list(range(12)) and asked[:12] != asked[12:]
-    assert replace(practice, seed=1).questions_at(0) != practice.questions_at(0)
-    assert [practice.schedule(step).rate_scale for step in (0, 3, 6)] == [0.05, 0.025, 0]
+    assert replace(steps, seed=1).questions_at(0) != steps.questions_at(0)
+    assert [steps.schedule(step).rate_scale for step in (0, 3, 6)] == [0.05, 0.025, 0]
 
 
 def test_stories_hold_their_test_problems_out():

@@ -99,12 +99,12 @@ def test_a_frozen_rank_is_named(workspace, tmp_path):
 def test_a_slow_start_is_no_stall_and_a_stuck_rank_is(workspace, tmp_path):
     script = tmp_path / "sleepy.py"
     script.write_text(
-        "import os, time\nfrom nanochat.cli import main\nfrom nanochat.train.course import Course\n"
-        "real = Course.batch_at\n"
+        "import os, time\nfrom nanochat.cli import main\nfrom nanochat.train.supervised import SupervisedSteps\n"
+        "real = SupervisedSteps.batch_at\n"
         "def batch_at(self, step):\n"
         "    time.sleep({0: 5, 4: 100}.get(step, 0) * (os.environ['RANK'] == '0'))\n"
         "    return real(self, step)\n"
-        "Course.batch_at = batch_at\nmain()\n"
+        "SupervisedSteps.batch_at = batch_at\nmain()\n"
     )
     flags = map(str, onward(workspace, "run", 9, "--stall-seconds", 3))
     with started([*TORCHRUN, "--standalone", "--nproc-per-node=2", script, *flags], tmp_path / "log") as process:

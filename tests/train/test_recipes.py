@@ -3,10 +3,10 @@ import torch
 from torch._functorch import config as partitioner
 
 from dev.h100_trace import recipe_plan, trace_step
-from nanochat.cli.pretrain_flags import Plan
 from nanochat.cli.verbs import parse_flags
 from nanochat.model.gpt import GPT
 from nanochat.train.groups import Rates
+from nanochat.train.hyperparams import Plan
 from nanochat.train.schedule import FinetuneSchedule, PretrainSchedule
 
 

@@ -16,13 +16,13 @@ import torch
 
 from dev.chaos import run_chaos
 from nanochat.checkpoint import ModelFolder
-from nanochat.cli import pretrain
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import RunError, Stopped, UserError
 from nanochat.runtime.world import World
-from nanochat.train import state
-from nanochat.train.course import Course
+from nanochat.train import pretrain, state
 from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.run import run_limits
+from nanochat.train.supervised import SupervisedSteps
 from tests.helpers import command, in_process, metrics, nanochat
 from tests.models import CPU, alone
 from tests.toy import fresh, snapshot, started, wait_for_step, weights_bytes
@@ -30,14 +30,14 @@ from tests.toy import fresh, snapshot, started, wait_for_step, weights_bytes
 
 def before_step(monkeypatch, step, action):
     """Do something once, as the update after `step` others begins."""
-    original, pending = Course.batch_at, [action]
+    original, pending = SupervisedSteps.batch_at, [action]
 
     def batch_at(self, now):
         if now == step and pending:
             pending.pop()()
         return original(self, now)
 
-    monkeypatch.setattr(Course, "batch_at", batch_at)
+    monkeypatch.setattr(SupervisedSteps, "batch_at", batch_at)
 
 
 def saves(run):
@@ -119,7 +119,7 @@ def test_a_budget_stops_the_run_and_each_attempt_gets_further(workspace, budget)
 
 def test_a_cost_counts_every_gpu():
     config = pretrain.PretrainSettings(max_cost=24, price=3)
-    assert [config.limits(World(CPU, size=size, started=0)).deadline for size in (1, 8)] == [8 * 3600, 3600]
+    assert [run_limits(config, World(CPU, size=size, started=0)).deadline for size in (1, 8)] == [8 * 3600, 3600]
 
 
 def test_saves_come_by_the_clock(workspace, monkeypatch):

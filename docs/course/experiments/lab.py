@@ -23,10 +23,10 @@ from nanochat.optim.plain import PlainOptimizer
 from nanochat.runtime.files import default_workspace
 from nanochat.runtime.world import World
 from nanochat.train.groups import parameter_groups
+from nanochat.train.hyperparams import default_rates
 from nanochat.train.loop import train
 from nanochat.train.scaling import TUNED_BATCH
 from nanochat.train.schedule import PretrainSchedule
-from nanochat.train.small_batches import default_rates
 
 WORKSPACE, ALONE, KERNELS = default_workspace(), World(torch.device("cpu")), Kernels(sdpa_attention)
 if not (WORKSPACE / "sft" / "model").exists():

@@ -1,25 +1,25 @@
 """Which rows each step of pretraining or SFT takes. They follow from the step alone."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nanochat.data.batches import Batch
 from nanochat.data.rows import Rows
 from nanochat.optim.rule import StepSettings
 from nanochat.runtime.console import say
-from nanochat.train.loop import Update, train
-from nanochat.train.trainer import Run
+from nanochat.train.loop import Loss, next_token_loss
 
 
 @dataclass(frozen=True)
-class Course:
+class SupervisedSteps:
     rows: Rows
     steps: int
     batch: int  # tokens a step
     schedule: Callable[[int], StepSettings]
     seed: int
     one_epoch: bool = False  # the last step is then smaller, and repeats nothing
+    loss: Loss = next_token_loss
 
     @property
     def rows_per_step(self) -> int:
@@ -29,16 +29,18 @@ class Course:
         return min(step * self.rows_per_step, len(self.rows)) if self.one_epoch else step * self.rows_per_step
 
     def batch_at(self, step: int) -> Batch:
+        self._announce_epoch(step + 1)
         return self.rows.shuffled(self.rows_before(step), self.rows_before(step + 1), self.seed)
 
-    def updates(self, run: Run) -> Iterator[Update | None]:
-        steps = range(run.step, self.steps)
-        for update in train(
-            run.model, run.optimizer, self.batch_at, self.schedule, steps, run.world, run.kernels, run.device_batch_size
-        ):
-            if update is not None:
-                self._announce_epoch(update.step)
-            yield update
+    def describe(self, device_batch_size: int, ranks: int) -> str:
+        micro_batches = math.ceil(self.rows_per_step / (ranks * device_batch_size))
+        text = (
+            f"{self.steps:,} steps of {self.batch:,} tokens. "
+            f"For each, a rank takes {micro_batches} x {device_batch_size} rows of {self.rows.context}."
+        )
+        if (epochs := self.rows_before(self.steps) / len(self.rows)) > 1:
+            text += f"\nThat is {epochs:,.2f} epochs over {len(self.rows):,} rows: text repeats, and may be memorised."
+        return text
 
     def _announce_epoch(self, step: int) -> None:
         before, now = (max(1, math.ceil(self.rows_before(at) / len(self.rows))) for at in (step - 1, step))

@@ -1,6 +1,6 @@
-"""The flags that decide how large a pretraining run is. `plan` shares them with `pretrain`, so no torch in here."""
+"""The settings that decide how large a pretraining run is. `plan` shares them with `pretrain`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
 from nanochat.model.config import ModelConfig
@@ -8,14 +8,13 @@ from nanochat.runtime.settings import require_positive
 from nanochat.train.recipes import RECIPES
 from nanochat.train.scaling import Horizon, derive_horizon
 
-SHAPE_FLAGS = "depth", "aspect_ratio", "head_dim", "mlp_width", "window_pattern", "norm_scales"
 DERIVED_FLAGS = "num_iterations", "target_flops", "target_param_data_ratio", "total_batch_size"
 
 
 @dataclass(frozen=True, kw_only=True)
-class SizeSettings:
-    recipe: Literal["d22", "d24", "d22-fast"] | None = None
-    """A published run. Flags that you give override its settings."""
+class ShapeSettings:
+    """Each is passed to `ModelConfig.from_depth` and stored with the run, so a new option needs only a field here."""
+
     depth: int | None = None
     """Layers: the one dial. Width, batch, run length and rates follow from it. 20."""
     aspect_ratio: int | None = None
@@ -28,6 +27,15 @@ class SizeSettings:
     """Short or Long attention, repeated over the layers: SSSL."""
     norm_scales: bool = False
     """Learn a scale for the norms before each MLP and the head."""
+
+
+SHAPE_FLAGS = tuple(field.name for field in fields(ShapeSettings))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeSettings(ShapeSettings):
+    recipe: Literal["d22", "d24", "d22-fast"] | None = None
+    """A published run. Flags that you give override its settings."""
     num_iterations: int | None = None
     """How many updates."""
     target_flops: float | None = None
@@ -44,15 +52,15 @@ class SizeSettings:
     def with_recipe(self) -> Self:
         """With the recipe's settings in place of the flags not given, and checked."""
         unset = {name: None for name in DERIVED_FLAGS if getattr(self, name) == -1}  # as upstream spells it
-        flags = replace(self, **unset)  # type: ignore[arg-type]
+        settings = replace(self, **unset)  # type: ignore[arg-type]
         if self.recipe:
             wanted = dict(RECIPES[self.recipe].flags)
-            if flags.target_flops or flags.target_param_data_ratio:  # the recipe's steps would beat them
+            if settings.target_flops or settings.target_param_data_ratio:  # the recipe's steps would beat them
                 wanted.pop("num_iterations", None)
-            left_out = (name for name in wanted if getattr(flags, name) is None or getattr(flags, name) is False)
-            flags = replace(flags, **{name: wanted[name] for name in left_out})
-        require_positive(flags, "depth", "aspect_ratio", "head_dim", "mlp_width", *DERIVED_FLAGS)
-        return replace(flags, fp8=flags.fp8 and not flags.no_fp8)
+            left_out = (name for name in wanted if getattr(settings, name) is None or getattr(settings, name) is False)
+            settings = replace(settings, **{name: wanted[name] for name in left_out})
+        require_positive(settings, "depth", "aspect_ratio", "head_dim", "mlp_width", *DERIVED_FLAGS)
+        return replace(settings, fp8=settings.fp8 and not settings.no_fp8)
 
     def model_config(self, vocab_size: int, context: int) -> ModelConfig:
         given = {name: getattr(self, name) for name in SHAPE_FLAGS if getattr(self, name) is not None}

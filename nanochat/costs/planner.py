@@ -1,0 +1,192 @@
+"""What a run will take and cost, before anything is rented.
+
+    FLOPs = FLOPs a token x tokens        GPU-hours = FLOPs / (peak x utilisation) / 3,600
+
+The counts are exact. The time is as good as the utilisation, so each input says where it comes from.
+Only --measure loads torch.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Literal
+
+from nanochat.costs.estimate import Input, Sheet
+from nanochat.costs.job import CHARACTERS_A_TOKEN, KEPT_BY_CROPPING, MOST_LAYERS, USUAL_MFU, Job, gpu_hours, make_job
+from nanochat.costs.memory import fitting_memory
+from nanochat.costs.prices import load_prices
+from nanochat.costs.units import dollars, read_count, read_gpu, span
+from nanochat.runtime.console import size
+from nanochat.runtime.errors import require
+from nanochat.runtime.files import require_writable
+from nanochat.runtime.peaks import GpuModel
+from nanochat.runtime.settings import DeviceSettings, flag, require_positive
+from nanochat.train.recipes import RECIPE_GPU, RECIPE_GPUS, RECIPES
+from nanochat.train.size_settings import DERIVED_FLAGS, SHAPE_FLAGS, SizeSettings
+
+SIZE_FLAGS = tuple(field.name for field in fields(SizeSettings))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(DeviceSettings, SizeSettings):
+    vocab_size: int | None = None
+    """The tokenizer's: the recipe's, or 32768."""
+    max_seq_len: int | None = None
+    """The context: 2048."""
+    device_batch_size: int | None = None
+    """The most rows that a rank takes at once. By default what fits."""
+    params: str | None = None
+    """Estimate any model of so many parameters, as 7e9 or 7B, by 6ND."""
+    active_params: str | None = None
+    """Of those, how many a token passes through, if the model is sparse."""
+    tokens: str | None = None
+    """Train on so many tokens, as 2e12 or 2T."""
+    budget: float | None = None
+    """Find the deepest compute-optimal model that so many dollars buy."""
+    gpu: str | None = None
+    """H100 (the SXM one, and the default), H100-PCIe, H100-NVL, H200, A100, B200, L40S, RTX-4090 and so on."""
+    gpus: int | None = None
+    """How many: 8."""
+    mfu: float | None = None
+    """Utilisation, as a fraction of the bf16 peak even with fp8: a recipe's published one, or 0.4."""
+    price: float | None = None
+    """Dollars a GPU-hour, in place of the listed prices."""
+    measure: bool = False
+    """Time a few real steps on this machine, as `pretrain` would take them, and plan by that."""
+    measure_seconds: float = 15.0
+    """For about so long, after compiling."""
+    no_compile: bool = False
+    """Measure without torch.compile."""
+    reduce_in_bf16: bool = False
+    """Measure with gradients summed in bf16."""
+    json: Path | None = None
+    """Write the figures to this file as well."""
+
+    def given(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) is not None and getattr(self, name) is not False]
+
+    def check(self) -> None:
+        require_positive(self, "vocab_size", "max_seq_len", "device_batch_size", "budget", "gpus", "price")
+        require_positive(self, "measure_seconds")
+        require(self.mfu is None or 0.001 <= self.mfu <= 1, f"--mfu is a fraction, such as 0.4, not {self.mfu}.")
+        require(self.params is None or self.tokens is not None, "--params needs --tokens, as in --tokens 2T.")
+        require(self.active_params is None or self.params is not None, "--active-params needs --params.")
+        clashes = {
+            "params": (*SIZE_FLAGS, "vocab_size", "max_seq_len", "device_batch_size", "budget", "measure"),
+            "budget": ("recipe", "depth", "tokens", "num_iterations", "target_flops", "measure"),
+            "tokens": [name for name in DERIVED_FLAGS if name != "total_batch_size"],
+            "measure": ("gpu", "gpus", "mfu"),
+        }
+        for name in self.given(*clashes):
+            for other in self.given(*clashes[name]):
+                require(False, f"{flag(name)} and {flag(other)} do not go together. Leave one out.")
+        for name in self.given("device_type", "dtype", "no_compile", "reduce_in_bf16"):
+            require(self.measure, f"{flag(name)} matters only to a measurement. Add --measure, or leave it out.")
+        require_writable(self.json, "--json")
+
+
+def make_estimate(settings: PlanSettings) -> Sheet:
+    settings.check()
+    if settings.params is not None:
+        sheet = any_model(settings)
+    elif settings.measure:
+        from nanochat.costs.measure import measure
+
+        settings = with_length(settings)
+        sheet = Sheet()
+        sheet.count(job := job_of(settings))
+        measure(settings, job, sheet)
+    else:
+        sheet = our_model(with_length(deepest(settings) if settings.budget else settings))
+    return sheet
+
+
+def job_of(settings: PlanSettings) -> Job:
+    return make_job(settings, settings.vocab_size, settings.max_seq_len)
+
+
+def with_length(settings: PlanSettings) -> PlanSettings:
+    """With nothing said of the model, we plan the speedrun's. --tokens becomes a number of steps."""
+    if not settings.given("recipe", *SHAPE_FLAGS):
+        settings = replace(settings, recipe="d22")
+    if settings.tokens is None:
+        return settings
+    steps = round(read_count(settings.tokens, "--tokens") / job_of(settings).horizon.batch)
+    return replace(settings, num_iterations=max(1, steps))
+
+
+def any_model(settings: PlanSettings) -> Sheet:
+    parameters, tokens = read_count(settings.params or "", "--params"), read_count(settings.tokens or "", "--tokens")
+    active = parameters if settings.active_params is None else read_count(settings.active_params, "--active-params")
+    require(active <= parameters, "--active-params cannot be more than --params.")
+    sheet = Sheet()
+    sheet.add("parameters", round(parameters), "given")
+    sheet.add("active_parameters", round(active), "N: those that each token passes through")
+    sheet.add("tokens", round(tokens), "D")
+    sheet.add("flops", 6 * active * tokens, "6ND: a multiply and an add going forward, twice that going back")
+    rent(settings, sheet, None)
+    return sheet
+
+
+def our_model(settings: PlanSettings) -> Sheet:
+    job, sheet = job_of(settings), Sheet()
+    sheet.count(job)
+    gpu, gpus = rent(settings, sheet, job)
+    fp8 = job.fp8 and gpu.fp8
+    memory = fitting_memory(job, gpus, gpu.memory_bytes, fp8, settings.device_batch_size)
+    sheet.add("device_batch_size", memory.rows, f"rows at once, compiled, in {'fp8' if fp8 else 'bf16'}")
+    parts = f"{size(memory.resident)} of weights, gradients and optimizer, {size(memory.step)} for a micro-batch"
+    sheet.add("memory", memory.total, f"estimated, of a GPU's {size(gpu.memory_bytes)}: {parts}", size)
+    sheet.figures["fits"] = memory.fits(gpu.memory_bytes)
+    if not sheet.figures["fits"]:
+        lower = "--device-batch-size" if memory.rows > 1 else "--depth"
+        sheet.remarks.append(f"By estimate this does not fit the {gpu.name}. Lower {lower}, or take a larger --gpu.")
+    disk = job.disk(job.shards)
+    sheet.add("download", disk.text, f"estimated: {job.shards:,} shards of ClimbMix, and one to validate on", size)
+    parts = f"{size(disk.rows)} of rows, {size(disk.saves)} of saves, {size(disk.finetuning)} to fine-tune"
+    sheet.add("disk", disk.total, f"estimated: the download, {parts}", size)
+    reason = f"for the download; cropping keeps a published {KEPT_BY_CROPPING:.0%} of the tokens"
+    sheet.inputs["characters_per_token"] = Input(CHARACTERS_A_TOKEN, f"{CHARACTERS_A_TOKEN}", "assumed", reason)
+    if settings.budget:
+        sheet.remarks.append(f"{dollars(settings.budget)} buys --depth {job.model.depth}.")
+    return sheet
+
+
+def utilisation(settings: PlanSettings, gpu: GpuModel, gpus: int, job: Job | None) -> Input:
+    mfu, reason = USUAL_MFU, "of the peak; large runs report 35 to 45%"
+    basis: Literal["published", "assumed"] = "assumed"
+    if settings.mfu:
+        mfu, reason = settings.mfu, "of the peak, from --mfu"
+    elif job and job.recipe and job.published_mfu and gpu.name in (RECIPE_GPU, "H200"):  # the same chip
+        mfu, minutes = job.published_mfu, RECIPES[job.recipe].minutes
+        basis = "published" if (gpu.name, gpus) == (RECIPE_GPU, RECIPE_GPUS) else "assumed"
+        reason = f"of the peak: other people's code ran {job.recipe} in {minutes:g} minutes on 8 x {RECIPE_GPU}"
+    return Input(mfu, f"{mfu:.1%}", basis, reason)
+
+
+def rent(settings: PlanSettings, sheet: Sheet, job: Job | None) -> tuple[GpuModel, int]:
+    """From FLOPs to hours and dollars, on GPUs that we know only by their peak."""
+    gpu, gpus = read_gpu(settings.gpu or RECIPE_GPU), settings.gpus or RECIPE_GPUS
+    sheet.inputs["peak"] = Input(gpu.peak_flops, f"{gpu.tflops:g} TFLOP/s", "published", f"{gpu.name}, dense bf16")
+    sheet.inputs["mfu"] = mfu = utilisation(settings, gpu, gpus, job)
+    sheet.inputs["gpus"] = Input(gpus, f"{gpus:,}", "assumed", "each as well used, however many there are")
+    total = gpu_hours(sheet.figures["flops"], gpu.peak_flops, mfu.value)
+    sheet.add("gpu_hours", total, "FLOPs / (peak x utilisation) / 3,600")
+    sheet.add("hours", total / gpus, f"GPU-hours / GPUs: {span(total / gpus)}")
+    sheet.charge(settings.price, load_prices().of(gpu.name))
+    return gpu, gpus
+
+
+def deepest(settings: PlanSettings) -> PlanSettings:
+    """Each depth trains for its own compute-optimal number of tokens, so the cost rises with depth."""
+
+    def cost(depth: int) -> float:
+        sheet = Sheet()
+        sheet.count(job := job_of(replace(settings, depth=depth)))
+        rent(settings, sheet, job)
+        require(sheet.figures["cost"] is not None, f"--budget needs --price: none is listed for {settings.gpu}.")
+        return sheet.figures["cost"]
+
+    depth = bisect_right(range(1, MOST_LAYERS + 1), settings.budget or 0, key=cost)
+    require(depth, f"--budget {settings.budget:g} buys nothing: depth 1 costs ${cost(1):.2g}.")
+    return replace(settings, depth=depth)

@@ -1,0 +1,149 @@
+"""Train two sets of settings on the same seeds and the same budget, and say whether B beats A."""
+
+import platform
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nanochat
+from nanochat.experiments import trials
+from nanochat.experiments.comparison_log import append_comparison, read_comparisons
+from nanochat.experiments.paired import CONFIDENCE, judge
+from nanochat.experiments.settings import CompareSettings
+from nanochat.experiments.trials import TrialResult
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import require
+from nanochat.runtime.files import file_sha256, fingerprint, read_record, require_writable, write_record
+from nanochat.runtime.world import World
+from nanochat.train.pretrain import Setup, build_scratch
+from nanochat.train.run import training_machine
+from nanochat.train.settings import PretrainSettings
+from nanochat.train.timing import time_steps
+
+NOT_TRAINING_CODE = "serve", "export", "doctor", "report", "costs"  # any other edit may change a trial's result
+PACE_SECONDS = 2.0
+
+
+def compare(settings: CompareSettings, arm_a: PretrainSettings, arm_b: PretrainSettings) -> dict[str, Any]:
+    """Returns the entry that it adds to the comparison log."""
+    require(arm_a.device_type == arm_b.device_type, "The arms share a machine. Give both one --device-type.")
+
+    code = code_fingerprint()  # once: an edit meanwhile does not reach this process
+    with training_machine(arm_a) as (world, _):
+        a, b = trials.prepare(arm_a, world, "--a"), trials.prepare(arm_b, world, "--b")
+        world.on_main(lambda: check(settings, a, b))
+        if (steps := matching_steps(settings, a, b, world, code)) != b.plan.horizon.steps:
+            say(f"For equal {settings.equal}, B takes {steps:,} steps and not {b.plan.horizon.steps:,}.")
+            b = trials.prepare(replace(arm_b, num_iterations=steps), world, "--b")
+        if settings.equal == "flops" and abs(excess := trials.flops(b) / trials.flops(a) - 1) > 0.01:
+            say(f"warning: whole steps leave B with {excess:+.1%} FLOPs. A longer run would match better.")
+        if arm_id(a, world, code) == arm_id(b, world, code):
+            say("warning: the arms are the same run. To compare two lengths, add --equal nothing.")
+
+        arms, seeds = {"a": a, "b": b}, range(settings.seed, settings.seed + settings.seeds)
+        outcomes: dict[str, list[TrialResult]] = {"a": [], "b": []}
+        for seed in seeds:  # in turns, so that a machine that grows hot or busy slows both
+            for name, arm in arms.items():
+                seeded, title = replace(arm, settings=replace(arm.settings, seed=seed)), f"{name.upper()}, seed {seed}"
+                outcomes[name].append(trials.run_trial(settings, seeded, world, title, **conditions(arm, world, code)))
+        described = {name: describe(arms[name], outcomes[name], world, code) for name in arms}
+        return world.on_main(lambda: conclude(settings, seeds, described))
+
+
+def check(settings: CompareSettings, a: Setup, b: Setup) -> None:
+    same_rows = a.packed.fingerprint == b.packed.fingerprint
+    require(same_rows, "The arms would be scored on different rows. Give --init models that share a tokenizer.")
+    same_tokens = trials.validation_tokens(a) == trials.validation_tokens(b)
+    require(same_tokens, "The arms would be scored on different tokens. Put --eval-tokens in --both.")
+    if settings.json:
+        path = settings.json.resolve()
+        require(path != (settings.home / "ledger.jsonl").resolve(), "--json would replace the ledger. Choose another.")
+        require_writable(path, "--json")
+
+
+def code_fingerprint() -> str:
+    """A baseline from before an edit of the model would pin that edit's effect on B's flags."""
+    package = Path(nanochat.__file__).parent
+    files = (file for file in package.rglob("*.py") if file.relative_to(package).parts[0] not in NOT_TRAINING_CODE)
+    return fingerprint([file_sha256(file) for file in sorted(files)])
+
+
+def conditions(arm: Setup, world: World, code: str) -> dict[str, Any]:
+    """What a run may change when it resumes, since it alters only speed and rounding. Here those are on trial too."""
+    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else world.device.type
+    return {
+        "--device-batch-size": arm.settings.device_batch_size,
+        "--no-compile": arm.settings.no_compile,
+        "--recipe": arm.settings.recipe,
+        "machine": f"{world.size} x {device}, {platform.machine()}, torch {torch.__version__}",
+        "code": code,
+    }
+
+
+def arm_id(arm: Setup, world: World, code: str) -> str:
+    return fingerprint(trials.identity(arm) | conditions(arm, world, code) | {"--seed": None})
+
+
+def matching_steps(settings: CompareSettings, a: Setup, b: Setup, world: World, code: str) -> int:
+    """The schedule must know B's length in advance, so equal time goes by a measured pace, not by a stopwatch."""
+    if settings.equal == "nothing":
+        return b.plan.horizon.steps
+    if settings.equal == "flops":
+        cost_a, cost_b = (trials.flops(arm) / arm.plan.horizon.steps for arm in (a, b))
+    else:
+        cost_a, cost_b = paces(settings, a, b, world, code)
+    return max(1, round(a.plan.horizon.steps * cost_a / cost_b))
+
+
+def paces(settings: CompareSettings, a: Setup, b: Setup, world: World, code: str) -> list[float]:
+    """Seconds a step. They are stored: measured again, they would make other trials of a resumed comparison."""
+    path = settings.home / "trials" / f"pace-{fingerprint([arm_id(a, world, code), arm_id(b, world, code)])}.json"
+    with trials.our_turn(path, world):
+        if not world.on_main(path.exists):
+            seconds = []
+            for name, arm in (("A", a), ("B", b)):
+                say(f"\nTiming {name}'s steps.")
+                trials.free_device(arm, world)
+                seconds.append(time_steps(*build_scratch(arm, world), PACE_SECONDS).step_seconds)
+            world.on_main(lambda: write_record(path, "experiment", {"seconds": seconds}))
+        return world.on_main(lambda: read_record(path, "experiment", "Delete it to time the arms again."))["seconds"]
+
+
+def describe(arm: Setup, outcomes: list[TrialResult], world: World, code: str) -> dict[str, Any]:
+    if arm.settings.fp8 and not all(outcome.fp8 for outcome in outcomes):
+        say("warning: --fp8 was not used in every run that asked for it: it failed here, or was slower.")
+    return {
+        "id": arm_id(arm, world, code),
+        "steps": arm.plan.horizon.steps,
+        "tokens": arm.plan.horizon.tokens,
+        "flops": trials.flops(arm),
+        "runs": [asdict(outcome) for outcome in outcomes],
+    }
+
+
+def conclude(settings: CompareSettings, seeds: range, arms: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    a, b = ([run["val_bpb"] for run in arm["runs"]] for arm in arms.values())
+    judgement = judge(a, b, settings.margin)
+    result = asdict(judgement) | {
+        "confidence": CONFIDENCE,
+        "margin": settings.margin,
+        "equal": settings.equal,
+        "seeds": list(seeds),
+        "both": settings.both,
+        **{name: {"flags": getattr(settings, name), **arm} for name, arm in arms.items()},
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+    ledger = settings.home / "ledger.jsonl"
+    append_comparison(ledger, result)
+    if settings.json:
+        write_record(settings.json.resolve(), "experiment", result)
+
+    rivals = {entry["b"]["id"] for entry in read_comparisons(ledger) if entry["a"]["id"] == arms["a"]["id"]}
+    if len(rivals) > 1:
+        say(
+            f"{len(rivals)} changes have met this baseline. The best of many is partly luck: retest it on a new --seed."
+        )
+    return result

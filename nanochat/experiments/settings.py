@@ -1,0 +1,75 @@
+"""The settings of `compare` and `sweep`."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from nanochat.runtime.errors import require
+from nanochat.runtime.settings import DeviceSettings, WorkspaceSettings, require_positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentSettings(WorkspaceSettings, DeviceSettings):
+    seed: int = 1
+    """The trials' seed, or the first of several."""
+    keep_models: bool = False
+    """Keep each trial's model folder. Otherwise only its figures stay."""
+
+    @property
+    def home(self) -> Path:
+        return self.dir / "experiments"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(ExperimentSettings):
+    a: str = ""
+    """The baseline: flags of `pretrain`, in quotes."""
+    b: str
+    """The change. The verdict is on this one."""
+    both: str = ""
+    """Flags for both arms. An arm's own override them."""
+    seeds: int = 5
+    """How many pairs of runs."""
+    equal: Literal["flops", "time", "nothing"] = "flops"
+    """B gets as many steps as make this equal to A's. With `nothing`, each runs as long as its flags say."""
+    margin: float = 0.001
+    """The smallest difference that matters, in bits per byte."""
+    json: Path | None = None
+    """Also write the result to this file."""
+
+    def check(self) -> None:
+        require(self.seeds >= 2, "--seeds must be at least 2: one pair says nothing about luck.")
+        require(0 <= self.seed <= 2**32 - self.seeds, f"--seed must be from 0 to {2**32 - self.seeds}.")
+        require_positive(self, "margin", or_zero=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings(ExperimentSettings):
+    depths: tuple[int, ...] = ()
+    """The sizes, as depths. Width, batch and rates follow from each."""
+    widths: tuple[int, ...] = ()
+    """Or as widths, at the --depth in --flags: finer steps, for the smallest models."""
+    budgets: tuple[float, ...] = ()
+    """Train every size on each of these many FLOPs, and fit scaling laws. Without them, once, for its own horizon."""
+    ratios: tuple[float, float] = (0.0, math.inf)
+    """With --budgets, skip a size that would get fewer or more tokens a parameter than these."""
+    flags: str = ""
+    """Flags of `pretrain` for every run, in quotes."""
+    core: bool = False
+    """Also score each model on CORE."""
+    name: str | None = None
+    """The results' folder in DIR/experiments: scaling_laws with --budgets, else miniseries."""
+
+    @property
+    def folder(self) -> Path:
+        return self.home / (self.name or ("scaling_laws" if self.budgets else "miniseries"))
+
+    def check(self) -> None:
+        require(bool(self.depths) != bool(self.widths), "Give either --depths or --widths, as in --depths 4 6 8.")
+        for name in ("depths", "widths", "budgets"):
+            require(all(0 < value < math.inf for value in getattr(self, name)), f"--{name} must all be above zero.")
+        require(0 <= self.ratios[0] < self.ratios[1], "--ratios takes a lower and a higher bound, as in --ratios 2 60.")
+        sound_name = re.fullmatch(r"\w[\w-]*", self.name or "_") and self.folder.name.lower() != "trials"
+        require(sound_name, f"--name {self.name!r} cannot be a sweep's folder. Use letters, digits and dashes.")

@@ -1,0 +1,135 @@
+"""What `compare` and `sweep` share: many pretraining runs, one after another, in this process and on all its ranks.
+
+A trial's folder is named after everything that decides its result. So a finished trial is found again by whoever
+needs it, an interrupted one resumes, and no list of them has to be kept.
+"""
+
+import gc
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from nanochat.evals.bundle import open_bundle
+from nanochat.experiments.settings import ExperimentSettings
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import RunError, Stopped, UserError
+from nanochat.runtime.files import fingerprint, remove
+from nanochat.runtime.hardware import choose_dtype
+from nanochat.runtime.output_dir import OutputDir
+from nanochat.runtime.world import World
+from nanochat.train import pretrain
+from nanochat.train.pretrain import Setup
+from nanochat.train.run import claim_run, require_room_to_save
+from nanochat.train.settings import PretrainSettings
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    folder: str  # in the workspace
+    val_bpb: float | None = None  # None if it diverged
+    core: float | None = None
+    training_seconds: float | None = None
+    fp8: bool = False  # as it ran, which is not always as it was asked to
+
+
+def prepare(flags: PretrainSettings, world: World, source: str) -> Setup:
+    try:
+        return pretrain.prepare(flags, world, choose_dtype(world.device, flags.dtype))
+    except UserError as error:
+        error.args = (f"With {source}: {error}",)
+        raise
+
+
+def flops(setup: Setup) -> int:
+    return setup.plan.horizon.tokens * setup.plan.model.flops_per_token
+
+
+def validation_tokens(setup: Setup) -> int:
+    rows = setup.packed.val
+    return min(len(rows), max(1, setup.settings.eval_tokens // rows.context)) * rows.context
+
+
+def identity(setup: Setup) -> dict[str, Any]:
+    """The settings of a run, and what is measured at its end."""
+    core = setup.settings.core_metric_max_per_task if setup.settings.core_metric_every > 0 else None
+    return setup.stored() | {"--eval-tokens": validation_tokens(setup), "--core-metric-max-per-task": core}
+
+
+@contextmanager
+def our_turn(path: Path, world: World) -> Iterator[None]:
+    """Two experiments may want one trial at once. The second waits, and then finds it done."""
+
+    def wait() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(f".{path.name}.turn.lock"))
+        try:
+            held.enter_context(lock.acquire(blocking=False))
+        except Timeout:
+            say(f"Waiting for another process, which is working on {path}.")
+            held.enter_context(lock.acquire())
+
+    with ExitStack() as held:
+        world.on_main(wait)
+        yield
+
+
+def free_device(setup: Setup, world: World) -> None:
+    """The trial before must leave this one neither less memory nor less room for compiled variants."""
+    if not setup.settings.no_compile:
+        torch.compiler.reset()
+    if world.device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(world.device)
+
+
+def run_trial(experiment: ExperimentSettings, setup: Setup, world: World, title: str, **conditions: Any) -> TrialResult:
+    """Train it, or resume it, or only read its result. Other `conditions` make another trial."""
+    stored = identity(setup) | conditions
+    name = f"{experiment.home.name}/trials/{fingerprint(stored)}"
+    setup = replace(setup, settings=replace(setup.settings, name=name))
+    stage = OutputDir(setup.settings.folder, "run")
+
+    def tidy_and_read() -> TrialResult:
+        for bulk in ["state"] if experiment.keep_models else ["state", "model"]:
+            remove(stage.folder / bulk)
+        record = stage.result(f"Delete {stage.folder} to have it trained again.")
+        return TrialResult(name, **{key: record[key] for key in ("val_bpb", "core", "training_seconds", "fp8")})
+
+    with our_turn(stage.folder, world):
+        if world.on_main(lambda: stage.finished):
+            say(f"{title}: finished already.")
+        else:
+            say(f"\n{title}, in {stage.folder}")
+            free_device(setup, world)
+            with claim_run(setup.settings, world, stored, [], stage="pretrain", model=asdict(setup.plan.model)):
+                result = train_to_the_end(setup, world)
+                world.on_main(lambda: stage.finish(**result))
+        return world.on_main(tidy_and_read)
+
+
+def train_to_the_end(setup: Setup, world: World) -> dict[str, Any]:
+    flags = setup.settings
+    wanted = ["val_bpb", "training_seconds", *["core"] * (flags.core_metric_every > 0)]
+    bundle = world.on_main(lambda: open_bundle(flags.dir, flags.bundle)) if "core" in wanted else None
+    world.on_main(lambda: require_room_to_save(flags.folder, setup.plan.model, setup.dtype))
+    trainer, steps = pretrain.build(setup, world)
+    nothing = {"val_bpb": None, "core": None, "training_seconds": None, "fp8": trainer.kernels.fp8}
+    try:
+        figures = trainer.train(steps, pretrain.evaluations(flags, trainer, setup.packed.val, bundle))
+    except RunError as error:
+        # To diverge is a result. A full disk or a signal is none, and leaves the state finite.
+        broken = not all(piece.tensor.isfinite().all() for piece in trainer.optimizer.pieces())
+        if isinstance(error, Stopped) or not world.any(broken)[0]:
+            raise
+        say(f"It diverged by step {trainer.step}.")
+        return nothing
+    if absent := [key for key in wanted if key not in figures]:
+        raise RunError(f"{flags.folder} is trained, but has no {absent[0]}. Run the same command to measure it again.")
+    return nothing | ({key: figures[key] for key in wanted} if math.isfinite(figures["val_bpb"]) else {})

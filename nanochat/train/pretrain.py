@@ -1,0 +1,219 @@
+"""Pretraining: learn to predict the next token of the packed rows.
+
+`pretrain` is the whole of it. The functions below it fill in its parts, in the order that it calls them.
+"""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from nanochat.checkpoint import ModelFolder
+from nanochat.data.corpus import Corpus
+from nanochat.data.pack_corpus import pack_corpus
+from nanochat.data.packed import PackedCorpus
+from nanochat.data.rows import Rows
+from nanochat.evals.bpb import bits_per_byte
+from nanochat.evals.bundle import Bundle, open_bundle
+from nanochat.evals.choice import choose_scorer
+from nanochat.evals.core import evaluate_core
+from nanochat.inference.dialogue import readable
+from nanochat.inference.engine import Engine
+from nanochat.inference.reply import Request
+from nanochat.model.gpt import GPT
+from nanochat.runtime.console import printable, say
+from nanochat.runtime.errors import RunError, UserError, require
+from nanochat.runtime.output_dir import OutputDir
+from nanochat.runtime.world import World
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.groups import parameter_groups
+from nanochat.train.hyperparams import Plan
+from nanochat.train.recipes import RECIPE_CONTEXT, RECIPES
+from nanochat.train.run import (
+    TrainingResult,
+    as_begun,
+    build_trainer,
+    claim_run,
+    finish_run,
+    read_result,
+    require_room_to_save,
+    stored_numerics,
+    training_dtype,
+    training_machine,
+)
+from nanochat.train.settings import PretrainSettings
+from nanochat.train.supervised import SupervisedSteps
+from nanochat.train.trainer import Evaluation, Trainer
+
+SAMPLE_PROMPTS = ("The largest planet is", "Water freezes when", "To make bread, you first", "Seven plus five is")
+
+
+def pretrain(settings: PretrainSettings) -> TrainingResult:
+    settings = as_begun(settings)
+    with training_machine(settings) as (world, dtype):
+        setup = prepare(settings, world, dtype)  # the rows, the model's shape and the hyperparameters
+        bundle = find_bundle(settings, world)
+        notes = {"stage": "pretrain", "recipe": settings.recipe, "model": asdict(setup.plan.model)}
+        with claim_run(settings, world, setup.stored(), [settings.init, settings.bundle], **notes) as run:
+            if run is not None:
+                world.on_main(lambda: require_room_to_save(settings.folder, setup.plan.model, setup.dtype))
+                trainer, steps = build(setup, world)  # the model, the optimizer and each step's rows
+                figures = trainer.train(steps, evaluations(settings, trainer, setup.packed.val, bundle))
+                finish_run(run, world, figures, "val_bpb", "core")
+            return read_result(settings.folder, world)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run with its flags checked and its inputs open. It has touched nothing yet."""
+
+    settings: PretrainSettings
+    start: ModelFolder | None
+    tokenizer: Tokenizer
+    packed: PackedCorpus
+    plan: Plan
+    dtype: torch.dtype
+
+    def stored(self) -> dict[str, Any]:
+        return self.plan.stored() | {
+            "--aspect-ratio": self.settings.aspect_ratio or 64,
+            **stored_numerics(self.settings, self.dtype),
+            "--init": self.start and self.start.fingerprint,
+            "rows": self.packed.fingerprint,
+        }
+
+
+def prepare(settings: PretrainSettings, world: World, dtype: torch.dtype) -> Setup:
+    settings = world.on_each(settings.resolved)
+    start = world.on_each(lambda: ModelFolder.open(settings.init) if settings.init else None)
+    tokenizer, packed = open_rows(settings, start, world)
+    plan = world.on_each(lambda: make_plan(settings, start, tokenizer, packed))
+    return Setup(settings, start, tokenizer, packed, plan, training_dtype(settings, world, dtype, plan.model))
+
+
+def open_rows(settings: PretrainSettings, start: ModelFolder | None, world: World) -> tuple[Tokenizer, PackedCorpus]:
+    workspace, name = settings.dir, "rows"
+    if start is None:
+        folder = workspace / "tokenizer"
+        remedy = f"Run `nanochat data`, `nanochat tokenizer` and `nanochat pack` with --dir {workspace} first."
+        tokenizer = world.on_each(lambda: Tokenizer.load(folder, remedy))
+    else:
+        folder, tokenizer = start.path, start.tokenizer
+        name = world.on_main(lambda: rows_for(start, workspace, settings.max_seq_len))
+    return tokenizer, world.on_each(lambda: PackedCorpus.open(workspace, tokenizer, folder, name))
+
+
+def rows_for(start: ModelFolder, workspace: Path, context: int | None) -> str:
+    """A model reads only its own tokens. If the workspace's rows are in others, pack some beside them."""
+    stage = OutputDir(workspace / "rows", "rows")
+    if stage.finished and stage.settings("")["tokenizer"] == start.tokenizer.fingerprint:
+        return "rows"
+    corpus, context = Corpus.open(workspace), context or start.config.context
+    name = f"rows-{corpus.fingerprint[:6]}-{start.tokenizer.fingerprint[:6]}-{context}"
+    say(f"Packing the corpus with the tokenizer of {start.path}.")
+    pack_corpus(corpus, workspace / name, start.path, context, crop=False, overwrite=False)
+    return name
+
+
+def make_plan(
+    settings: PretrainSettings, start: ModelFolder | None, tokenizer: Tokenizer, packed: PackedCorpus
+) -> Plan:
+    context = packed.train.context
+    require(
+        settings.max_seq_len in (None, context),
+        f"--max-seq-len is {settings.max_seq_len}, but the rows hold {context} tokens. Leave the flag out, "
+        f"or run `nanochat pack --dir {settings.dir} --max-seq-len {settings.max_seq_len} --overwrite`.",
+    )
+    if settings.recipe:
+        vocab_size = RECIPES[settings.recipe].vocab_size
+        if (tokenizer.vocab_size, context, packed.cropped) != (vocab_size, RECIPE_CONTEXT, True):
+            say(
+                f"warning: the published {settings.recipe} run had --vocab-size {vocab_size} and rows packed with "
+                f"--max-seq-len {RECIPE_CONTEXT} --crop. This workspace differs, and so will the result."
+            )
+    if start is None:
+        return Plan.derive(settings, settings.model_config(tokenizer.vocab_size, context), context)
+
+    # The scaling laws are for a new model and endless text. Here the text sets the length.
+    batch = settings.total_batch_size or start.batch
+    if settings.total_batch_size is None:
+        batch = max(1, min(batch // context, len(packed.train))) * context
+    settings = replace(settings, total_batch_size=batch, aspect_ratio=start.config.width // start.config.depth)
+    if not (settings.num_iterations or settings.target_flops or settings.target_param_data_ratio):
+        settings = replace(settings, num_iterations=math.ceil(len(packed.train) * context / batch))
+    return Plan.derive(settings, start.config, context)
+
+
+def find_bundle(settings: PretrainSettings, world: World) -> Bundle | None:
+    """Now, and not when it is first needed, an hour into the run."""
+    finished = OutputDir(settings.folder, "run").finished and not settings.overwrite
+    if finished or settings.core_metric_every <= 0:
+        return None
+    try:
+        return world.on_main(lambda: open_bundle(settings.dir, settings.bundle))
+    except UserError:
+        raise
+    except RunError as error:
+        say(f"warning: training without CORE, since its data could not be had. {error}")
+        return None
+
+
+def build(setup: Setup, world: World) -> tuple[Trainer, SupervisedSteps]:
+    settings, start, plan, horizon = setup.settings, setup.start, setup.plan, setup.plan.horizon
+    with world.device:
+        model = start.load(world.device, torch.float32) if start else GPT(plan.model).initialize(settings.seed)
+    say(
+        f"Depth {plan.model.depth}, width {plan.model.width}: "
+        f"{sum(weight.numel() for weight in model.parameters()):,} parameters, "
+        f"{plan.model.flops_per_token:,} FLOPs a token."
+    )
+    groups = parameter_groups(model, plan.rates, horizon.batch_scale, horizon.decay_scale)
+    steps = SupervisedSteps(setup.packed.train, horizon.steps, horizon.batch, plan.schedule, settings.seed)
+    recipe = RECIPES.get(settings.recipe or "")
+    return build_trainer(settings, world, setup.dtype, model, setup.tokenizer, groups, steps, recipe), steps
+
+
+def build_scratch(setup: Setup, world: World) -> tuple[Trainer, SupervisedSteps]:
+    """One to measure and throw away. It keeps out of the run's folder, where a GPU stores its choice of kernels."""
+    with TemporaryDirectory() as elsewhere:
+        return build(replace(setup, settings=replace(setup.settings, dir=Path(elsewhere))), world)
+
+
+def evaluations(
+    settings: PretrainSettings, trainer: Trainer, validation: Rows, bundle: Bundle | None
+) -> list[Evaluation]:
+    model, tokenizer, world = trainer.model, trainer.tokenizer, trainer.world
+
+    def validate(step: int) -> dict[str, Any]:
+        kernels, size = trainer.kernels.for_validation(), trainer.device_batch_size
+        val_bpb = bits_per_byte(model, kernels, tokenizer, validation, world, size, settings.eval_tokens)
+        say(f"step {step}: validation bits per byte {val_bpb:.4f}")
+        return {"val_bpb": val_bpb}
+
+    def score_core(step: int) -> dict[str, Any]:
+        assert bundle is not None
+        cap = settings.core_metric_max_per_task if settings.core_metric_max_per_task > 0 else None
+        result = evaluate_core(choose_scorer(model, trainer.kernels, tokenizer, world), bundle, world, cap)
+        say(f"step {step}: CORE {result.core:.4f}" + (f", on at most {cap} examples a task" * result.capped))
+        accuracies = {label: task.accuracy for label, task in result.tasks.items()}
+        return {"core": result.core, "core_capped": result.capped, "core_tasks": accuracies}
+
+    def write_samples() -> list[str]:
+        requests = [Request([tokenizer.bos, *tokenizer.encode(prompt)], 24) for prompt in SAMPLE_PROMPTS]
+        replies = Engine(model, tokenizer, trainer.kernels).generate(requests)
+        return [p + "".join(readable(tokenizer, r)) for p, r in zip(SAMPLE_PROMPTS, replies, strict=True)]
+
+    def sample(step: int) -> dict[str, Any]:
+        texts = world.on_main(write_samples)
+        for text in texts:
+            say(f"step {step}: {printable(' '.join(text.split()))}")
+        return {"samples": texts}
+
+    return [
+        Evaluation("val_bpb", settings.eval_every, validate),
+        Evaluation("samples", settings.sample_every, sample),
+        Evaluation("core", settings.core_metric_every if bundle else -1, score_core),
+    ]

@@ -1,0 +1,181 @@
+"""What every kind of training shares: the machine, the run's folder, the trainer's assembly and the result."""
+
+import math
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from nanochat.kernels.choose import choose_kernels, forgiving
+from nanochat.model.config import ModelConfig
+from nanochat.model.gpt import GPT
+from nanochat.optim.rule import Group
+from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.files import FORMAT_VERSIONS, require_space
+from nanochat.runtime.hardware import cpu_is_fast_at_bf16
+from nanochat.runtime.machine import open_machine
+from nanochat.runtime.metrics import read_metrics
+from nanochat.runtime.output_dir import CONFIG, OutputDir
+from nanochat.runtime.world import World
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.clock import seconds_compiling
+from nanochat.train.microbatch_size import Sizing, fit_device_batch
+from nanochat.train.recipes import Recipe
+from nanochat.train.save_size import model_bytes, state_bytes
+from nanochat.train.settings import TrainingSettings
+from nanochat.train.state import VISIBLE_WITHIN, latest_save, prune_checkpoints
+from nanochat.train.supervised import SupervisedSteps
+from nanochat.train.trainer import RunLimits, Trainer
+from nanochat.train.tuning import Tuner
+
+Settings = TypeVar("Settings", bound=TrainingSettings)
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    model_path: Path
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+    summary: dict[str, Any]  # the final scores, and the seconds spent
+
+
+def as_begun(settings: Settings) -> Settings:
+    """For a run that exists already: with the values that it keeps."""
+    if not settings.overwrite:
+        with suppress(UserError):  # there is none, or claiming it will say what is wrong
+            return settings.as_begun(OutputDir(settings.folder, "run").settings(""))
+    return settings
+
+
+@contextmanager
+def training_machine(settings: TrainingSettings) -> Iterator[tuple[World, torch.dtype]]:
+    remedy = "Set a lower --device-batch-size; if it is already 1, train a smaller --depth or add GPUs."
+    with open_machine(settings, settings.stall_seconds, remedy) as machine, torch.enable_grad():
+        yield machine
+
+
+def training_dtype(settings: TrainingSettings, world: World, dtype: torch.dtype, config: ModelConfig) -> torch.dtype:
+    """A CPU is judged by its features and the model's shape, never by a timing."""
+    pays = settings.dtype is None and world.device.type == "cpu" and config.width >= 256 and cpu_is_fast_at_bf16()
+    return torch.bfloat16 if pays else dtype
+
+
+def stored_numerics(settings: TrainingSettings, dtype: torch.dtype) -> dict[str, Any]:
+    """The settings that decide the result of any kind of training, as a run stores them."""
+    return {
+        "--seed": settings.seed,
+        "--dtype": str(dtype).removeprefix("torch."),
+        "--fp8": settings.fp8,
+        "--reduce-in-bf16": settings.reduce_in_bf16,
+    }
+
+
+@contextmanager
+def claim_run(
+    settings: TrainingSettings, world: World, stored: dict[str, Any], inputs: list[Path | None], **notes: Any
+) -> Iterator[OutputDir | None]:
+    """Rank 0 holds the folder for all. Yields None if the run is finished already.
+
+    `stored` are the settings that decide its result, by flag. A run is resumed only if they are the same.
+    """
+    stage = OutputDir(settings.folder, "run", settings.implied())
+    notes |= {"id": uuid.uuid4().hex[:12], "metrics_version": FORMAT_VERSIONS["metrics"]}
+
+    def claim() -> tuple[bool, str]:
+        for path in filter(None, inputs):
+            inside = path.resolve().is_relative_to(settings.folder.resolve())
+            require(not inside, f"{path} lies in {settings.folder}, where this run writes. Choose another --name.")
+        held.enter_context(stage.claim(stored, settings.overwrite, **notes))
+        prune_checkpoints(settings.folder / "state")
+        return stage.finished, (settings.folder / CONFIG).read_text()
+
+    def look(expected: str) -> None:
+        config, deadline = settings.folder / CONFIG, time.monotonic() + VISIBLE_WITHIN
+        while not (config.exists() and config.read_text() == expected):
+            require(
+                time.monotonic() < deadline,
+                f"Rank {world.rank} does not see rank 0's {settings.folder}. All nodes must share --dir.",
+            )
+            time.sleep(0.2)
+
+    with ExitStack() as held:
+        finished, config_text = world.on_main(claim)
+        world.on_each(lambda: look(config_text))
+        if finished:
+            say(f"{settings.folder} is finished already. Its model is {settings.folder / 'model'}.")
+        yield None if finished else stage
+
+
+def require_room_to_save(folder: Path, config: ModelConfig, dtype: torch.dtype) -> None:
+    """Two states, since the older stays until the newer is whole, and the model."""
+    states = 1 if latest_save(folder / "state") else 2
+    needed = states * state_bytes(config, dtype.itemsize) + model_bytes(config, dtype.itemsize)
+    require_space(folder, needed, "Saving this run")
+
+
+def build_trainer(
+    settings: TrainingSettings,
+    world: World,
+    dtype: torch.dtype,
+    model: GPT,
+    tokenizer: Tokenizer,
+    groups: list[Group],
+    steps: SupervisedSteps | None,
+    recipe: Recipe | None = None,
+) -> Trainer:
+    """Adds the optimizer, and chooses kernels and a device batch for the rows of `steps`.
+
+    That is None if rows come in every length, as rollouts do. Nothing can then be rehearsed, and only a GPU's
+    decoding step is worth compiling.
+    """
+    compiled_before, on_gpu = seconds_compiling(), world.device.type == "cuda"
+    optimizer = ShardedOptimizer(groups, world, dtype, settings.reduce_in_bf16)
+    compile, timed = not settings.no_compile and (on_gpu or steps is not None), on_gpu and steps is not None
+    kernels = choose_kernels(world, dtype, model.config.head_dim, fp8=settings.fp8, compile=compile, rivals=timed)
+    if steps is None:
+        size = settings.device_batch_size or 16
+    else:
+        rows, ceiling = math.ceil(steps.rows_per_step / world.size), recipe.device_batch_size if recipe else None
+        sizing = Sizing(rows, steps.rows.context, settings.device_batch_size, ceiling)
+        if timed:
+            tuner = Tuner(model, optimizer, world, sizing, settings.folder / "kernels.json")
+            size, kernels = tuner.tune(kernels, keep_fp8=recipe is not None)
+        else:
+            size, kernels = fit_device_batch(model, optimizer, kernels, world, sizing)
+        say(steps.describe(size, world.size))
+    optimizer.compile = forgiving(kernels.compile)
+    limits, compiling = run_limits(settings, world), seconds_compiling() - compiled_before
+    return Trainer(
+        settings.folder, world, model, tokenizer, optimizer, kernels, size, limits, settings.wandb, compiling
+    )
+
+
+def run_limits(settings: TrainingSettings, world: World) -> RunLimits:
+    allowances = [(math.inf, "")]
+    if settings.max_minutes:
+        allowances.append((settings.max_minutes * 60, "--max-minutes"))
+    if settings.max_cost and settings.price:
+        allowances.append((settings.max_cost / (settings.price * world.size) * 3600, "--max-cost"))
+    seconds, name = min(allowances)
+    return RunLimits(settings.save_every, settings.save_minutes * 60, world.started + seconds, name)
+
+
+def finish_run(run: OutputDir, world: World, figures: dict[str, Any], *scores: str) -> None:
+    """Marks the run as finished, with its times and those of the `scores` that were measured."""
+    summary = {key: figures[key] for key in ("training_seconds", "compile_seconds", *scores) if key in figures}
+    world.on_main(lambda: run.finish(**summary))
+
+
+def read_result(folder: Path, world: World) -> TrainingResult:
+    def read() -> TrainingResult:
+        record = OutputDir(folder, "run").result("Delete it, and run the same command again.")
+        summary = {key: value for key, value in record.items() if key not in ("format", "version")}
+        return TrainingResult(folder / "model", read_metrics(folder / "metrics.jsonl"), summary)
+
+    return world.on_main(read)

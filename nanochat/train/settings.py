@@ -1,0 +1,225 @@
+"""The settings of `pretrain`, `sft` and `rl`. Each field is a flag on the command line and a keyword in Python."""
+
+import re
+from dataclasses import MISSING, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tyro
+from tyro.conf import Suppress
+
+from nanochat.evals.settings import EVAL_TOKENS
+from nanochat.model.config import ModelConfig
+from nanochat.runtime.errors import require
+from nanochat.runtime.settings import STALL_SECONDS, DeviceSettings, StageSettings, flag, require_positive
+from nanochat.train.size_settings import SHAPE_FLAGS, SizeSettings
+
+OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook", "experiments")
+RECIPE_MIXTURE = "smoltalk", "mmlu:3", "gsm8k:4", "identity:2", "arithmetic", "spelling"
+
+
+def kept_by_run(*, old_runs: Any = None) -> Any:
+    """Declares a setting that a stored run keeps when it is not given, so that its default is free to change.
+
+    In a new run it stays None, which the code reads as today's default. `old_runs` is the value that runs had
+    before the setting existed.
+    """
+    return field(default=None, metadata={"old_runs": old_runs})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(StageSettings, DeviceSettings):
+    name: str
+    dtype: Literal["float32", "bfloat16"] | None = kept_by_run()
+    """The precision of activations. By default the fastest sound one, or the one that the run began with."""
+    num_iterations: int | None = None
+    """How many updates."""
+    total_batch_size: int | None = None
+    """Tokens in each update, over all ranks."""
+    device_batch_size: int | None = None
+    """The most rows that a rank takes at once. It changes only speed and memory. By default what fits."""
+    matrix_lr: float | None = None
+    """Muon's rate, before scaling: 0.02, or more when pretraining on small batches."""
+    embedding_lr: float | None = None
+    """The embedding's rate, before scaling: 0.3, or more when pretraining on small batches."""
+    unembedding_lr: float | None = None
+    """The head's rate, before scaling: 0.008, or more when pretraining on small batches."""
+    scalar_lr: float | None = None
+    """The rate of the layers' mixing weights, before scaling: 0.5."""
+    fp8: bool = False
+    """Multiply in fp8 where the hardware can. Outside a recipe, not if bf16 proves faster."""
+    reduce_in_bf16: bool = False
+    """Sum gradients over the ranks in bf16: less traffic, and other rounding than the recipes had."""
+    no_compile: bool = False
+    """Skip torch.compile: a quick start and slower steps."""
+    seed: int = 42
+    """Decides the first weights and the order of the rows."""
+    save_every: int = -1
+    """Save after every so many steps; -1 for never."""
+    save_minutes: float = 5.0
+    """Save by the clock as well."""
+    max_minutes: float | None = None
+    """Save and stop when this command has run so long."""
+    max_cost: float | None = None
+    """Save and stop when this command has cost so many dollars, at --price."""
+    price: float | None = None
+    """Dollars a GPU-hour."""
+    stall_seconds: float = STALL_SECONDS
+    """Stop, and name the rank, if one keeps the others waiting so long."""
+    run: Annotated[str | None, tyro.conf.arg(aliases=["--wandb"])] = None
+    """Log to Weights & Biases under this name. Directly after torchrun, which claims --run, say --wandb."""
+
+    def check(self) -> None:
+        require_positive(self, "num_iterations", "total_batch_size", "device_batch_size", "save_minutes")
+        require_positive(self, "max_minutes", "max_cost", "price", "stall_seconds")
+        require_positive(self, "matrix_lr", "embedding_lr", "unembedding_lr", "scalar_lr", "seed", or_zero=True)
+        require(self.seed < 2**32, f"--seed must be below {2**32}.")
+        require(self.max_cost is None or self.price, "--max-cost needs --price, in dollars a GPU-hour.")
+        require(
+            re.fullmatch(r"\w[\w.+=, -]*", self.name) and self.name.lower() not in OTHER_STAGES,
+            f"--name {self.name!r} cannot be a run's folder. Use letters, digits and dashes, "
+            f"and none of {', '.join(OTHER_STAGES)}.",
+        )
+
+    @property
+    def folder(self) -> Path:
+        return self.dir / self.name
+
+    @property
+    def wandb(self) -> str | None:
+        return None if self.run == "dummy" else self.run  # upstream's word for no logging
+
+    def as_begun(self, stored: dict[str, Any]) -> Self:
+        """With a stored run's values in place of the `kept_by_run` settings that were not given."""
+        stored = self.implied() | stored
+        kept = [each.name for each in fields(self) if "old_runs" in each.metadata and getattr(self, each.name) is None]
+        return replace(self, **{name: stored[flag(name)] for name in kept})
+
+    def implied(self) -> dict[str, Any]:
+        """By flag, what it means if a stored run lacks it: its default, unless `kept_by_run` says otherwise."""
+        return {
+            flag(each.name): each.metadata.get("old_runs", each.default)
+            for each in (*fields(self), *fields(ModelConfig))
+            if each.default is not MISSING
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(SizeSettings, TrainingSettings):
+    name: str = "base"
+    """The run's folder in the workspace."""
+    init: Path | None = None
+    """Continue this model folder, with its own tokenizer, on the workspace's text. By default for one epoch."""
+    max_seq_len: int | None = None
+    """The context. It must be that of the packed rows, which is the default."""
+    weight_decay: float | None = None
+    """Muon's weight decay, before scaling: 0.28, or less for small batches."""
+    warmup_steps: int | None = None
+    """Steps over which the rates rise: 40, or fewer for small batches."""
+    warmdown_ratio: float = 0.65
+    """The share of the run over which they fall."""
+    final_lr_frac: float = 0.05
+    """The share of the rates left at the end."""
+    eval_every: int = 250
+    """Measure validation bits per byte after every so many steps, and at the end; -1 for never."""
+    eval_tokens: int = EVAL_TOKENS
+    """On at most this many tokens."""
+    core_metric_every: int = 2000
+    """The same for CORE."""
+    core_metric_max_per_task: int = 500
+    """On at most this many examples of each task; -1 for all."""
+    bundle: Path | None = None
+    """A folder with CORE's data. By default DIR/eval_bundle, which is downloaded the first time."""
+    sample_every: int = 2000
+    """The same for a few sample texts."""
+    profile: bool = False
+    """Do not train: time a few steps phase by phase, and write a trace. The run's folder is not touched."""
+
+    def resolved(self) -> "PretrainSettings":
+        """With the recipe filled in, and checked."""
+        for name in (*SHAPE_FLAGS, "recipe") if self.init else ():
+            require(not getattr(self, name), f"--init brings its own model. Leave out {flag(name)}.")
+        settings = self.with_recipe()
+        settings.check()
+        require_positive(settings, "max_seq_len", "eval_tokens")
+        require_positive(settings, "weight_decay", "warmup_steps", "final_lr_frac", or_zero=True)
+        require(0 <= settings.warmdown_ratio <= 1, "--warmdown-ratio must be from 0 to 1.")
+        require(settings.core_metric_max_per_task != 0, "--core-metric-max-per-task must be at least 1, or -1.")
+        return settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSettings:
+    data: tuple[str, ...] = RECIPE_MIXTURE
+    """Conversations to learn from: tasks (see docs/tasks.md) or files, each with an optional :EPOCHS."""
+    task_data: Path | None = None
+    """A folder that holds the tasks' data sets, in place of the Hub."""
+    skip_bad: bool = False
+    """Skip and count the malformed records of a file. Without it, the first is an error."""
+    encoding: str | None = None
+    """The encoding of files that are not Unicode, such as cp1250."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTSettings(TrainingSettings, SourceSettings):
+    model: Path
+    """The model folder to start from."""
+    name: str = "sft"
+    """The run's folder in the workspace."""
+    state: Path | None = None
+    """The state/ folder of that model's run, for its optimizer moments. Without it they start at zero."""
+    num_iterations: int | None = None
+    """How many updates. By default one pass over the mixture."""
+    total_batch_size: int | None = None
+    """Tokens in each update, over all ranks. By default as in the model's own training."""
+    max_seq_len: int | None = None
+    """Tokens in a row; longer conversations are cut. By default the model's context."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "max_seq_len")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RLSettings(TrainingSettings):
+    model: Path
+    """The chat model to start from."""
+    name: str = "rl"
+    """The run's folder in the workspace."""
+    task: str = "gsm8k"
+    """The task to train on. The quickstart's model can learn `stories`."""
+    task_data: Path | None = None
+    """A folder with the task's files, in place of the Hub."""
+    num_iterations: int | None = None
+    """How many updates. By default one pass over the problems."""
+    questions_per_step: int = 16
+    """Problems in each update, over all ranks."""
+    num_samples: int = 16
+    """Rollouts of each problem."""
+    max_tokens: int = 256
+    """The most tokens in a rollout."""
+    temperature: float = 1.0
+    """Of the rollouts. They must differ, or there is nothing to prefer."""
+    top_k: int = 50
+    """Sample among only this many of the likeliest tokens; 0 for all."""
+    device_batch_size: int | None = None
+    """The most rollouts in one backward pass. It changes only speed and memory. By default 16."""
+    embedding_lr: float | None = None
+    """The embedding's rate, before scaling: 0.2."""
+    unembedding_lr: float | None = None
+    """The head's rate, before scaling: 0.004."""
+    eval_every: int = 60
+    """Measure reward and pass@k on held-out problems at the start, the end and every so many steps; -1 for never."""
+    eval_problems: int = 400
+    """How many held-out problems."""
+    eval_samples: int = 8
+    """Rollouts of each of those: the largest k."""
+    total_batch_size: Suppress[None] = None  # a step is as large as its replies,
+    fp8: Suppress[bool] = False  # and they are learned in the precision that sampled them
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "questions_per_step", "max_tokens", "temperature", "eval_problems", "eval_samples")
+        require_positive(self, "top_k", or_zero=True)
+        require(self.num_samples > 1, "--num-samples must be 2 or more: a rollout is judged against the others.")
+        require(self.top_k != 1, "With --top-k 1 all rollouts are the same, and nothing is learned. Raise it.")

@@ -1,0 +1,124 @@
+"""The two promises, against a workspace that release 42a7b83 wrote: its commands work, and what it stored opens."""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import pytest
+
+import nanochat
+from nanochat.cli.verbs import parse_flags
+from nanochat.runtime.errors import UserError
+from nanochat.train import run
+from nanochat.train.settings import PretrainSettings, kept_by_run
+from tests.helpers import in_process, metrics
+from tests.helpers import nanochat as command_line
+from tests.toy import snapshot
+
+FIXTURE = Path(__file__).parent / "fixtures" / "release"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+COMMANDS = {name: text.split() for name, text in EXPECTED["commands"].items()}
+TOLERANCE = 2e-3  # for another CPU's rounding over twenty steps
+
+
+@pytest.fixture
+def out(tmp_path, monkeypatch):
+    folder = shutil.copytree(FIXTURE, tmp_path / "release")
+    for record in folder.rglob("*.json"):
+        record.write_text(record.read_text().replace("@FOLDER@", folder.resolve().as_posix()))
+    monkeypatch.chdir(folder)
+    return folder / "out"
+
+
+def losses(folder):
+    return [loss for _, loss in metrics(folder)]
+
+
+@pytest.mark.parametrize("name", ["stopped", "sft"])
+def test_a_stopped_run_resumes_to_the_releases_own_losses(out, name, capsys):
+    done = len(losses(out / name))
+    in_process(*COMMANDS[name])
+    assert f"Resuming from step {done}." in capsys.readouterr().err
+    assert losses(out / name) == pytest.approx(EXPECTED["losses"][name], abs=TOLERANCE)
+    assert nanochat.load(out / name / "model").generate("the", max_tokens=2)
+
+
+@pytest.mark.slow
+def test_it_resumes_on_two_ranks_as_it_began(out):
+    command_line(*COMMANDS["stopped"], ranks=2)
+    assert losses(out / "stopped") == pytest.approx(EXPECTED["losses"]["stopped"], abs=TOLERANCE)
+
+
+def test_finished_stages_are_recognised_and_left_alone(out):
+    folders = [out / name for name in ("corpus", "tokenizer", "rows", "base")]
+    before = list(map(snapshot, folders))
+    for name in ("data", "tokenizer", "pack", "base"):
+        in_process(*COMMANDS[name])
+    assert list(map(snapshot, folders)) == before
+
+
+def test_the_model_writes_and_scores_what_it_did(out):
+    assert (
+        nanochat.load(out / "base/model").generate("the red", max_tokens=6, temperature=0) == EXPECTED["continuation"]
+    )
+    in_process("eval", "--model", "out/base/model", "--suite", "bpb", "--eval-tokens", 256, "--json", "bpb.json")
+    stored = metrics(out / "base", "val_bpb")[-1][1]
+    assert json.loads(Path("bpb.json").read_text())["val_bpb"] == pytest.approx(stored, abs=1e-4)
+
+
+def test_the_report_reads_the_logbook_and_metrics(out, capsys):
+    from nanochat.report.workspace import read_workspace
+
+    workspace = read_workspace(out)
+    assert not workspace.problems
+    assert {each.name: len(each.commands) for each in workspace.runs} == {"base": 1, "stopped": 1, "sft": 1}
+    in_process("report")
+    assert "stopped" in (out / "report.html").read_text()
+
+
+@pytest.mark.parametrize("verb", EXPECTED["flags"])
+def test_every_flag_of_the_release_parses(verb):
+    words = []
+    for name, kind in EXPECTED["flags"][verb].items():
+        words.append("--from" if (verb, name) == ("import", "source") else "--" + name.replace("_", "-"))
+        if choice := re.search(r"Literal\['([^']+)'", kind):
+            words.append(choice[1])
+        elif "bool" not in kind:
+            words += ["1"] * (2 if "float, float" in kind else 1)
+    settings = parse_flags(verb, words)
+    assert set(EXPECTED["flags"][verb]) <= {field.name for field in fields(settings)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterSettings(PretrainSettings):
+    swiglu: bool = False
+    scaling: str | None = kept_by_run(old_runs="old")
+
+
+def test_settings_that_the_release_lacked_mean_their_default_or_what_it_did(out, monkeypatch):
+    from nanochat.train import pretrain
+
+    def stored(settings, dtype):
+        later = {"--swiglu": settings.swiglu, "--scaling": settings.scaling or "new"}
+        return run.stored_numerics(settings, dtype) | later
+
+    def train(**changes):
+        pretrain.pretrain(LaterSettings(**vars(parse_flags("pretrain", COMMANDS["stopped"][1:])) | changes))
+
+    monkeypatch.setattr(pretrain, "stored_numerics", stored)
+    with pytest.raises(UserError, match="--swiglu was False, now True; --scaling was old, now new"):
+        train(swiglu=True, scaling="new")
+    train()
+    assert len(losses(out / "stopped")) == 40
+    train(overwrite=True, num_iterations=1)
+    assert json.loads((out / "stopped/config.json").read_text())["settings"]["--scaling"] == "new"
+
+
+def test_a_run_keeps_the_dtype_that_it_began_with(out):
+    command = [*COMMANDS["stopped"], "--name", "half", "--num-iterations", 2]
+    with pytest.raises(nanochat.Stopped):
+        in_process(*command, "--dtype", "bfloat16", "--max-minutes", 1e-9)
+    in_process(*command)
+    assert len(losses(out / "half")) == 2
