@@ -15,7 +15,10 @@ def main(settings: EvalSettings) -> None:
     report = evaluate(settings)
     if settings.suite == "bpb":
         title = f"validation (capped at {settings.eval_tokens:,} tokens)" if report["capped"] else "validation"
-        print_table(("text", "bits per byte"), [(title, f"{report['val_bpb']:.4f}")])
+        sources = [(f"source {n}", bpb) for n, bpb in enumerate(report.get("val_bpb_by_source", ()), start=1) if bpb]
+        print_table(
+            ("text", "bits per byte"), [(name, f"{bpb:.4f}") for name, bpb in [(title, report["val_bpb"]), *sources]]
+        )
     elif is_main_process():
         print_tasks(SUITE_NAMES[settings.suite], report)
 

@@ -46,15 +46,15 @@ def bits_per_byte(
 
 
 def validate_sources(
-    measure: Callable[[Rows, int], float], packed: PackedCorpus, max_tokens: int, alone: int | None = None
+    measure: Callable[..., float], packed: PackedCorpus, max_tokens: int, alone: int | None = None
 ) -> dict[str, Any]:
-    """`measure(rows, max_tokens)` gives bits per byte. A mixture's `val_bpb` weighs each source by its share of
+    """`measure(rows, max_tokens=)` gives bits per byte. A mixture's `val_bpb` weighs each source by its share of
     the training rows, or is that of source number `alone`, so that it compares with a run on that source only."""
     if not packed.val_by_source:
-        return {"val_bpb": measure(packed.val, max_tokens)}
+        return {"val_bpb": measure(packed.val, max_tokens=max_tokens)}
     weights = [float(number == alone) if alone else share for number, share in enumerate(packed.shares, start=1)]
-    figures = [
-        measure(rows, int(max_tokens * max(weight, share))) if len(rows) else None  # --crop may leave it no row
+    figures = [  # --crop may leave a small source without a row
+        measure(rows, max_tokens=int(max_tokens * max(weight, share))) if len(rows) else None
         for rows, weight, share in zip(packed.val_by_source, weights, packed.shares, strict=True)
     ]
     known = [(weight, figure) for weight, figure in zip(weights, figures, strict=True) if figure is not None]

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.packed import PackedCorpus
 from nanochat.evals.batching import batch_tokens
-from nanochat.evals.bpb import bits_per_byte
+from nanochat.evals.bpb import bits_per_byte, validate_sources
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.chat import BASELINES, BATCH_PROBLEMS, check_marking, evaluate_chat, open_chat_tasks
 from nanochat.evals.choice import choose_scorer
@@ -112,15 +113,18 @@ def suite_report(suite: str, members: list[str], tasks: dict[str, TaskResult], c
 
 def run_bpb(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
     folder = world.on_each(lambda: ModelFolder.open(Path(settings.model)))
-    rows = world.on_each(lambda: PackedCorpus.open(settings.dir, folder.tokenizer, folder.path)).val
+    packed = world.on_each(lambda: PackedCorpus.open(settings.dir, folder.tokenizer, folder.path))
+    world.on_each(lambda: packed.check_val_source(settings.val_source))
+    rows = packed.val
     model, kernels = load_for_inference(folder, world, dtype)
     batch_size = max(1, min(len(rows), batch_tokens(model) // rows.context))
     say(f"Measuring on the validation rows of {settings.dir}.")
-    val_bpb = bits_per_byte(model, kernels, folder.tokenizer, rows, world, batch_size, settings.eval_tokens)
-    if not math.isfinite(val_bpb):
+    measure = partial(bits_per_byte, model, kernels, folder.tokenizer, world=world, device_batch_size=batch_size)
+    figures = validate_sources(measure, packed, settings.eval_tokens, settings.val_source)
+    if not math.isfinite(val_bpb := figures["val_bpb"]):
         raise RunError(f"{settings.model} gives a loss of {val_bpb}: its training diverged. Use another --model.")
     capped = max(1, settings.eval_tokens // rows.context) < len(rows)
-    return {"val_bpb": val_bpb, "capped": capped}, []
+    return figures | {"capped": capped}, []
 
 
 SUITES = {"core": run_core, "bpb": run_bpb, "chat": run_chat}

@@ -25,6 +25,8 @@ class EvalSettings(WorkspaceSettings, DeviceSettings):
     """A folder that holds the chat tasks' data sets, in place of the Hub."""
     eval_tokens: int = EVAL_TOKENS
     """The most tokens to measure bits per byte on."""
+    val_source: int | None = None
+    """Of a mixture, the source whose figure is val_bpb, counting from 1. By default all, weighed by their shares."""
     json: Path | None = None
     """Write the result to this file as well."""
     samples: Path | None = None

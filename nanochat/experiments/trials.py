@@ -58,7 +58,8 @@ def validation_tokens(setup: Setup) -> int:
 def identity(setup: Setup) -> dict[str, Any]:
     """The settings of a run, and what is measured at its end."""
     core = setup.settings.core_metric_max_per_task if setup.settings.core_metric_every > 0 else None
-    return setup.stored() | {"--eval-tokens": validation_tokens(setup), "--core-metric-max-per-task": core}
+    alone = {"--val-source": setup.settings.val_source} if setup.settings.val_source else {}
+    return setup.stored() | {"--eval-tokens": validation_tokens(setup), "--core-metric-max-per-task": core} | alone
 
 
 @contextmanager
@@ -122,7 +123,7 @@ def train_to_the_end(setup: Setup, world: World) -> dict[str, Any]:
     trainer, steps = pretrain.build(setup, world)
     nothing = {"val_bpb": None, "core": None, "training_seconds": None, "fp8": trainer.kernels.fp8}
     try:
-        figures = trainer.train(steps, pretrain.evaluations(flags, trainer, setup.packed.val, bundle))
+        figures = trainer.train(steps, pretrain.evaluations(flags, trainer, setup.packed, bundle))
     except RunError as error:
         # To diverge is a result. A full disk or a signal is none, and leaves the state finite.
         broken = not all(piece.tensor.isfinite().all() for piece in trainer.optimizer.pieces())

@@ -5,6 +5,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,8 +16,7 @@ from nanochat.checkpoint import ModelFolder
 from nanochat.data.corpus import Corpus
 from nanochat.data.pack_corpus import pack_corpus
 from nanochat.data.packed import PackedCorpus
-from nanochat.data.rows import Rows
-from nanochat.evals.bpb import bits_per_byte
+from nanochat.evals.bpb import bits_per_byte, validate_sources
 from nanochat.evals.bundle import Bundle, open_bundle
 from nanochat.evals.choice import choose_scorer
 from nanochat.evals.core import evaluate_core
@@ -41,6 +41,7 @@ from nanochat.train.run import (
     read_result,
     require_room_to_save,
     stored_numerics,
+    stored_settings,
     training_dtype,
     training_machine,
 )
@@ -61,7 +62,7 @@ def pretrain(settings: PretrainSettings) -> TrainingResult:
             if run is not None:
                 world.on_main(lambda: require_room_to_save(settings.folder, setup.plan.model, setup.dtype))
                 trainer, steps = build(setup, world)  # the model, the optimizer and each step's rows
-                figures = trainer.train(steps, evaluations(settings, trainer, setup.packed.val, bundle))
+                figures = trainer.train(steps, evaluations(setup.settings, trainer, setup.packed, bundle))
                 finish_run(run, world, figures, "val_bpb", "core")
             return read_result(settings.folder, world)
 
@@ -103,7 +104,10 @@ def open_rows(settings: PretrainSettings, start: ModelFolder | None, world: Worl
     else:
         folder, tokenizer = start.path, start.tokenizer
         name = world.on_main(lambda: rows_for(start, workspace, settings.max_seq_len))
-    return tokenizer, world.on_each(lambda: PackedCorpus.open(workspace, tokenizer, folder, name))
+    resumes = stored_settings(settings).get("rows")
+    packed = world.on_each(lambda: PackedCorpus.open(workspace, tokenizer, folder, name, resumes))
+    world.on_each(lambda: packed.check_val_source(settings.val_source))
+    return tokenizer, packed
 
 
 def rows_for(start: ModelFolder, workspace: Path, context: int | None) -> str:
@@ -183,15 +187,17 @@ def build_scratch(setup: Setup, world: World) -> tuple[Trainer, SupervisedSteps]
 
 
 def evaluations(
-    settings: PretrainSettings, trainer: Trainer, validation: Rows, bundle: Bundle | None
+    settings: PretrainSettings, trainer: Trainer, packed: PackedCorpus, bundle: Bundle | None
 ) -> list[Evaluation]:
     model, tokenizer, world = trainer.model, trainer.tokenizer, trainer.world
 
     def validate(step: int) -> dict[str, Any]:
         kernels, size = trainer.kernels.for_validation(), trainer.device_batch_size
-        val_bpb = bits_per_byte(model, kernels, tokenizer, validation, world, size, settings.eval_tokens)
-        say(f"step {step}: validation bits per byte {val_bpb:.4f}")
-        return {"val_bpb": val_bpb}
+        measure = partial(bits_per_byte, model, kernels, tokenizer, world=world, device_batch_size=size)
+        figures = validate_sources(measure, packed, settings.eval_tokens, settings.val_source)
+        each = ", ".join(f"{figure:.4f}" if figure else "none" for figure in figures.get("val_bpb_by_source", ()))
+        say(f"step {step}: validation bits per byte {figures['val_bpb']:.4f}" + f" (by source: {each})" * bool(each))
+        return figures
 
     def score_core(step: int) -> dict[str, Any]:
         assert bundle is not None

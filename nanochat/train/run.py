@@ -45,12 +45,17 @@ class TrainingResult:
     summary: dict[str, Any]  # the final scores, and the seconds spent
 
 
-def as_begun(settings: Settings) -> Settings:
-    """For a run that exists already: with the values that it keeps."""
+def stored_settings(settings: TrainingSettings) -> dict[str, Any]:
+    """Those of the run that these settings continue, if there is one."""
     if not settings.overwrite:
         with suppress(UserError):  # there is none, or claiming it will say what is wrong
-            return settings.as_begun(OutputDir(settings.folder, "run").settings(""))
-    return settings
+            return OutputDir(settings.folder, "run").settings("")
+    return {}
+
+
+def as_begun(settings: Settings) -> Settings:
+    """For a run that exists already: with the values that it keeps."""
+    return settings.as_begun(stored) if (stored := stored_settings(settings)) else settings
 
 
 @contextmanager

@@ -124,6 +124,8 @@ class PretrainSettings(SizeSettings, TrainingSettings):
     """Measure validation bits per byte after every so many steps, and at the end; -1 for never."""
     eval_tokens: int = EVAL_TOKENS
     """On at most this many tokens."""
+    val_source: int | None = None
+    """Of a mixture, the source whose figure is val_bpb, counting from 1. By default all, weighed by their shares."""
     core_metric_every: int = 2000
     """The same for CORE."""
     core_metric_max_per_task: int = 500

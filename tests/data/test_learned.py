@@ -1,5 +1,6 @@
 """A field that changes what should be learned is honoured, or the user is told. Each case checks the loss mask."""
 
+import re
 from itertools import groupby
 
 import pytest
@@ -9,7 +10,7 @@ from nanochat.runtime.errors import UserError
 from nanochat.tokenizer.bpe import SMALLEST_VOCABULARY, Tokenizer
 from nanochat.tokenizer.chat import render
 from tests.data.workspaces import json_lines, write_files
-from tests.helpers import shared
+from tests.helpers import in_process, shared
 
 TOKENIZER = Tokenizer.train(iter(["some text"]), SMALLEST_VOCABULARY)
 
@@ -105,3 +106,15 @@ def test_files_in_the_shapes_of_public_bug_reports():
     ]
     assert case("prompt_completion.jsonl") == ["What is 3 plus 3?[ It is 6.|]"]
     assert len(case("repeated_role.jsonl")) == 3
+
+
+def test_sft_and_inspect_take_the_flags(workspace, tmp_path, capsys):
+    records = [chat(user("Legs?"), reply("Six.", weight=0), user("Again."), reply("Eight.")), {"id": 1}]
+    write_files(tmp_path, {"a.jsonl": json_lines(records)})
+    flags = ["--dir", workspace, "--model", workspace / "base/model", "--data", tmp_path / "a.jsonl"]
+    with pytest.raises(UserError, match="--skip-bad"):
+        in_process("sft", *flags)
+    in_process("sft", *flags, "--skip-bad", "--no-compile")
+    assert capsys.readouterr().err.count("bad records skipped") == 1
+    in_process("inspect", *flags, "--skip-bad")
+    assert re.findall("⟦(.*?)⟧", capsys.readouterr().out) == ["brackets", "Eight.<|assistant_end|>"]

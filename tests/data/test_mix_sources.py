@@ -18,6 +18,8 @@ from nanochat.runtime.errors import UserError
 from nanochat.tokenizer.bpe import SMALLEST_VOCABULARY, Tokenizer
 from tests.data.test_corpus import hub  # noqa: F401
 from tests.data.workspaces import json_lines, parquet, run_data, snapshot, stored, write_files
+from tests.helpers import in_process
+from tests.toy import fresh, weights_bytes
 
 
 def texts(letter, count, start=0):
@@ -121,7 +123,7 @@ def test_each_source_is_validated_and_shown(tmp_path, capsys):
     run_data(tmp_path / "out", write(tmp_path, b=400, a=400), mix=(25, 75))
     packed = pack(tmp_path / "out")
 
-    def letter(rows, tokens):
+    def letter(rows, max_tokens):
         return float(rows.read(np.arange(len(rows))).inputs[:, 5].mean())
 
     assert validate_sources(letter, packed, 999) == {
@@ -132,3 +134,34 @@ def test_each_source_is_validated_and_shown(tmp_path, capsys):
     main(["inspect", "--dir", str(tmp_path / "out")])
     shown = capsys.readouterr().out
     assert "b.jsonl: 25." in shown and "1.00 bytes a token" in shown and "b│b│b" in shown and "row: <|bos|>" in shown
+
+
+def test_training_and_eval_report_each_source(tmp_path):
+    out = tmp_path / "out"
+    run_data(out, write(tmp_path, b=400, a=400), mix=(25, 75))
+    pack(out)
+    words = [*fresh(out, "base", 2), "--total-batch-size", 72]
+    with pytest.raises(UserError, match="from 1 to 2"):
+        in_process(*words, "--val-source", 3)
+    in_process(*words, "--val-source", 2)
+    lines = map(json.loads, (out / "base/metrics.jsonl").read_text().splitlines())
+    last = [line for line in lines if "val_bpb" in line][-1]
+    assert last["val_bpb"] == last["val_bpb_by_source"][1] != last["val_bpb_by_source"][0]
+    in_process("eval", "--dir", out, "--model", out / "base/model", "--suite", "bpb", "--json", out / "bpb.json")
+    report = json.loads((out / "bpb.json").read_text())
+    assert report["val_bpb_by_source"] == pytest.approx(last["val_bpb_by_source"], rel=0.01)
+
+
+def test_a_run_on_rows_that_were_made_again_resumes_in_its_own_order(tmp_path, short_spans):
+    write(tmp_path / "in", a=200, b=200)
+    out = tmp_path / "out"
+    run_data(out, tmp_path / "in")
+    pack(out)
+    done = (out / "rows/done.json").read_text()
+    write_files(out, {"rows/done.json": done.replace('"shuffled": true', '"shuffled": false')})
+    words = [*fresh(out, "base", 2), "--total-batch-size", 72]
+    in_process(*words)
+    write_files(out, {"rows/done.json": done})
+    in_process(*words)  # not refused for having other rows
+    in_process(*words, "--name", "new")
+    assert weights_bytes(out / "base") != weights_bytes(out / "new")
