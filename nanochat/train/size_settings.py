@@ -54,7 +54,7 @@ class SizeSettings(ShapeSettings):
         unset = {name: None for name in DERIVED_FLAGS if getattr(self, name) == -1}  # as upstream spells it
         settings = replace(self, **unset)  # type: ignore[arg-type]
         if self.recipe:
-            wanted = dict(RECIPES[self.recipe].flags)
+            wanted = {name: value for name, value in RECIPES[self.recipe].flags.items() if hasattr(self, name)}
             if settings.target_flops or settings.target_param_data_ratio:  # the recipe's steps would beat them
                 wanted.pop("num_iterations", None)
             left_out = (name for name in wanted if getattr(settings, name) is None or getattr(settings, name) is False)

@@ -16,6 +16,9 @@ from nanochat.data.sources import CLIMBMIX
 from nanochat.evals.bpb import validate_sources
 from nanochat.runtime.errors import UserError
 from nanochat.tokenizer.bpe import SMALLEST_VOCABULARY, Tokenizer
+from nanochat.train.recipes import RECIPES
+from nanochat.train.settings import PretrainSettings
+from nanochat.train.size_settings import SizeSettings
 from tests.data.test_corpus import hub  # noqa: F401
 from tests.data.workspaces import json_lines, parquet, run_data, snapshot, stored, write_files
 from tests.helpers import in_process
@@ -165,3 +168,9 @@ def test_a_run_on_rows_that_were_made_again_resumes_in_its_own_order(tmp_path, s
     in_process(*words)  # not refused for having other rows
     in_process(*words, "--name", "new")
     assert weights_bytes(out / "base") != weights_bytes(out / "new")
+
+
+def test_a_recipe_may_validate_on_one_source(monkeypatch):
+    monkeypatch.setitem(RECIPES["d22"].flags, "val_source", 1)
+    assert PretrainSettings(recipe="d22").resolved().val_source == 1
+    assert SizeSettings(recipe="d22").with_recipe().depth == 22  # the planner has no such setting
