@@ -70,6 +70,8 @@ def show_sources(corpus: Corpus, tokenizer: Tokenizer | None, samples: int) -> N
 
 def show_rows(packed: PackedCorpus, tokenizer: Tokenizer, samples: int) -> None:
     show(f"{len(packed.train):,} training and {len(packed.val):,} validation rows of {packed.train.context} tokens")
+    if packed.shares:  # --crop drops more of a source whose documents are long
+        show(f"  shares of the training rows, by source: {', '.join(f'{share:.1%}' for share in packed.shares)}")
     batch = packed.train.shuffled(0, min(samples, len(packed.train)), seed=0)
     for inputs, targets, mask in zip(batch.inputs, batch.targets, batch.mask, strict=True):
         show(f"  row: {shortened(tokenizer.decode([inputs[0], *targets[mask]]), SHOWN_OF_A_ROW)}")

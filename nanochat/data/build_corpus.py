@@ -94,14 +94,20 @@ def split_off(source: Source, documents: Iterator[str], validation: list[str]) -
 
 
 def documents_of(
-    source: Source, files: list[SourceFile], options: ReadOptions, folder: Path, remarks: Remarks, lazy: bool = False
+    source: Source,
+    files: list[SourceFile],
+    options: ReadOptions,
+    folder: Path,
+    remarks: Remarks,
+    lazy: bool = False,
+    quiet: bool = False,
 ) -> Generator[str, None, None]:
-    """With `lazy`, a file is downloaded only when its turn comes."""
+    """With `lazy`, a file is downloaded only when its turn comes. `quiet` is for reading it again."""
     if source.name == "builtin":
         yield from builtin_documents()
         return
     for batch in [[file] for file in files] if lazy and source.from_web else [files]:
-        with closing(_local_copies(batch, folder)) as copies:
+        with closing(_local_copies(batch, folder, quiet)) as copies:
             for file, path in copies:
                 try:
                     yield from documents_in(path, file.format, options, remarks)
@@ -111,12 +117,17 @@ def documents_of(
                     source.skipped.setdefault(error.reason, []).append(file.name)
 
 
-def _local_copies(files: list[SourceFile], folder: Path) -> Generator[tuple[SourceFile, Path], None, None]:
+def _local_copies(
+    files: list[SourceFile], folder: Path, quiet: bool = False
+) -> Generator[tuple[SourceFile, Path], None, None]:
     """Each file with a path to read it from, in order, showing progress."""
     remote = [file.origin for file in files if isinstance(file.origin, hub.HubFile)]
     if remote:
         with closing(hub.download(remote, folder / DOWNLOADS)) as paths:
             yield from zip(files, paths, strict=True)
+        return
+    if quiet:
+        yield from ((file, file.origin) for file in files if isinstance(file.origin, Path))
         return
     with progress("Reading", len(files)) as show:
         for index, file in enumerate(files):

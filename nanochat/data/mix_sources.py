@@ -143,7 +143,9 @@ class _Follower:
     def _endless(self, options: ReadOptions, folder: Path, remarks: Remarks) -> Generator[str, None, None]:
         source = self.source
         for epoch in count():
-            documents = documents_of(source, source.train, options, folder, Remarks() if epoch else remarks, lazy=True)
+            documents = documents_of(
+                source, source.train, options, folder, Remarks() if epoch else remarks, lazy=True, quiet=epoch > 0
+            )
             with closing(documents):
                 yield from documents if source.val else split_off(source, documents, [])
             self.one_pass = self.one_pass or self.taken

@@ -15,6 +15,7 @@ from nanochat.data.batches import Batch
 from nanochat.runtime.files import atomic
 
 Row = tuple[np.ndarray, np.ndarray]  # tokens and mask, each at most T+1 long
+OPEN_FILES = 64
 SHUFFLE_SPAN = 2**16  # text that comes shuffled is read in runs of this many rows, which suits a slow disk
 
 
@@ -48,7 +49,7 @@ class Rows:
         self._files = [file for file in files if file.stat().st_size]
         self._starts = np.cumsum([0, *(file.stat().st_size // self._dtype.itemsize for file in self._files)])
         # Each map holds a file open, and a corpus may have thousands.
-        self._map = lru_cache(maxsize=64)(lambda index: np.memmap(self._files[index], self._dtype, mode="r"))
+        self._map = lru_cache(maxsize=OPEN_FILES)(lambda index: np.memmap(self._files[index], self._dtype, mode="r"))
         if shuffle_all:
             self.span = max(1, len(self))
 
@@ -58,8 +59,14 @@ class Rows:
     def read(self, indices: np.ndarray) -> Batch:
         records = np.empty(len(indices), self._dtype)
         owners = np.searchsorted(self._starts, indices, side="right") - 1
-        for owner in np.unique(owners):
-            records[owners == owner] = self._map(owner)[indices[owners == owner] - self._starts[owner]]
+        if self.span and len(self._files) > OPEN_FILES:  # nearly every row would need a new map, which is slow
+            for record, owner, index in zip(records[:, None], owners, indices, strict=True):
+                with self._files[owner].open("rb", buffering=0) as file:
+                    file.seek(int(index - self._starts[owner]) * record.nbytes)
+                    record[:] = np.frombuffer(file.read(record.nbytes), self._dtype)
+        else:
+            for owner in np.unique(owners):
+                records[owners == owner] = self._map(owner)[indices[owners == owner] - self._starts[owner]]
         tokens = records["tokens"].astype(np.int64)
         mask = np.unpackbits(records["mask"], axis=1, count=self.context + 1).astype(bool)
         return Batch(tokens[:, :-1], tokens[:, 1:], mask[:, 1:])

@@ -174,3 +174,11 @@ def test_a_recipe_may_validate_on_one_source(monkeypatch):
     monkeypatch.setitem(RECIPES["d22"].flags, "val_source", 1)
     assert PretrainSettings(recipe="d22").resolved().val_source == 1
     assert SizeSettings(recipe="d22").with_recipe().depth == 22  # the planner has no such setting
+
+
+def test_rows_of_many_files_are_each_read_once_an_epoch(tmp_path):
+    files = [tmp_path / f"{index}.bin" for index in range(rows_module.OPEN_FILES + 1)]
+    for index, file in enumerate(files):
+        rows_module.write_rows(file, [(np.full(3, 2 * index + row), np.ones(3, bool)) for row in (0, 1)], 2, 300)
+    batch = rows_module.Rows(files, 2, 300, shuffle_all=True).shuffled(0, 2 * len(files), seed=0)
+    assert list(batch.inputs[:, 0]) == list(rows_module.permutation(2 * len(files), 0, 0, 0)) and batch.mask.all()
