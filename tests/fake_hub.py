@@ -7,7 +7,8 @@
         nanochat("data", "--source", "climbmix", env=hub.env)   # or hub.use(monkeypatch), in this process
 
 Faults: "cut" (the connection ends half-way), "damaged" (one byte is wrong), "missing" (404), "error" (500),
-"stall" (silence half-way, until `hub.release()`). The name "listing" aims a fault at the list of files.
+"stall" (silence half-way, until `hub.release()`), "limited" (429, for `hub.limit_seconds`). The name "listing" aims
+a fault at the list of files.
 """
 
 import hashlib
@@ -17,8 +18,8 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qs, parse_qsl, unquote, urlencode, urlsplit
 
 import yaml
 
@@ -30,6 +31,11 @@ class FakeHub:
         self.repos = {}
         self.downloads = Counter()  # file name: how often its contents were asked for
         self.xet = False  # offer files over Xet too
+        self.gated = set()  # data sets whose files are refused, and whose checksums are hidden
+        self.revisions = []  # those that listings asked for
+        self.lost_revisions = set()
+        self.main_host = None  # if this is a mirror: the host that its next-page links name
+        self.limit_seconds = 0
         self._faults = {}
         self._released = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -109,26 +115,33 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.hub, url = self.server.hub, urlsplit(self.path)
         path = unquote(url.path)
-        api = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(/revision/.*|/tree/.*)?", path)
+        api = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(/revision/.*|/tree/.*|/paths-info/.*)?", path)
         file = re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
         with suppress(ConnectionError):  # the client was killed
             if path.startswith("/xet/"):
                 self.xet(path)
             elif not (match := api or file) or match[1] not in self.hub.repos:
                 self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+            elif file and file[1] in self.hub.gated and file[2] != "README.md":
+                self.reply(401, headers={"X-Error-Code": "GatedRepo"})
             elif file:
                 self.file(self.hub.repos[file[1]], file[2])
             elif (api[2] or "").startswith("/tree"):
-                self.tree(self.hub.repos[api[1]], url.path, int(parse_qs(url.query).get("cursor", [0])[0]))
+                self.tree(api[1], "".join(api[2].split("/", 3)[3:]), url)
+            elif (api[2] or "").startswith("/paths-info"):
+                asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+                self.reply(200, [entry for entry in self.entries(api[1]) if entry["path"] in asked])
             else:
-                self.info(api[1], self.hub.repos[api[1]])
+                self.info(api[1], self.hub.repos[api[1]], (api[2] or "").removeprefix("/revision/"))
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def reply(self, status, body=b"", headers=None, fault=None):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         if fault in ("missing", "error"):
             status, body = {"missing": 404, "error": 500}[fault], b""
+        if fault == "limited":
+            status, body, headers = 429, b"", {"RateLimit": f'"api";r=0;t={self.hub.limit_seconds}'}
         if fault == "damaged":
             body = bytes([body[0] ^ 1]) + body[1:]
         self.send_response(status)
@@ -143,24 +156,38 @@ class _Handler(BaseHTTPRequestHandler):
         if fault != "cut":
             self.wfile.write(body[len(body) // 2 :])
 
-    def info(self, repo, files):
+    def info(self, repo, files, revision):
+        self.hub.revisions.append(revision)
+        if revision in self.hub.lost_revisions:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         card = re.match(rb"---\n(.*?)\n---", files.get("README.md", b""), re.DOTALL)
         info = {"id": repo, "sha": _commit(files), "siblings": [{"rfilename": name} for name in files]}
         info |= {"cardData": yaml.safe_load(card[1])} if card else {}
         self.reply(200, info, fault=self.hub._next_fault("listing"))
 
-    def tree(self, files, path, start):
-        entries = []
-        for name, data in sorted(files.items())[start : start + PAGE]:
+    def entries(self, repo):
+        files = self.hub.repos[repo]
+        for folder in sorted({str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}):
+            yield {"type": "directory", "path": folder, "oid": "0" * 40}
+        for name, data in sorted(files.items()):
             entry = {"type": "file", "path": name, "size": len(data), "oid": _checksum("", data)}
-            large = {"lfs": {"size": len(data), "oid": _checksum(name, data), "pointerSize": 130}}
-            entries.append(entry | (large if _is_large(name) else {}))
-        link = {"Link": f'<{self.hub.url}{path}?cursor={start + PAGE}>; rel="next"'}
-        self.reply(200, entries, link if start + PAGE < len(files) else {})
+            checksum = "*" * 64 if repo in self.hub.gated else _checksum(name, data)
+            yield entry | ({"lfs": {"size": len(data), "oid": checksum, "pointerSize": 130}} if _is_large(name) else {})
+
+    def tree(self, repo, folder, url):
+        query = dict(parse_qsl(url.query))
+        inside = re.escape(f"{folder}/" if folder else "") + (".+" if query["recursive"].lower() == "true" else "[^/]+")
+        entries = [entry for entry in self.entries(repo) if re.fullmatch(inside, entry["path"])]
+        if not entries:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        start = int(query.get("cursor", 0))
+        following = f"{self.hub.main_host or self.hub.url}{url.path}?{urlencode(query | {'cursor': start + PAGE})}"
+        link = {"Link": f'<{following}>; rel="next"'}
+        self.reply(200, entries[start : start + PAGE], link if start + PAGE < len(entries) else {})
 
     def file(self, files, name):
         if name not in files:
-            return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": _commit(files)})
         checksum = _checksum(name, files[name])
         headers = {"X-Repo-Commit": _commit(files), "ETag": f'"{checksum}"'}
         if self.hub.xet and _is_large(name):

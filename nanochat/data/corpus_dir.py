@@ -84,7 +84,7 @@ def _make_or_mend(config: DataSettings, flags: dict[str, Any]) -> None:
 
     # ClimbMix comes shuffled, and keeps the records' order. So does a corpus that was begun without this note.
     shuffled = stored.get("shuffled", False) if same_flags else names != ["climbmix"]
-    mix = _find_sources(config, names, shuffled)
+    mix = _find_sources(config, names, shuffled, list(stored["files"]) if same_flags else [])
     checksums = mix.checksums()
     settings = flags | {"the source's checksum": fingerprint(checksums)}
     if same_flags:
@@ -103,12 +103,14 @@ def _make_or_mend(config: DataSettings, flags: dict[str, Any]) -> None:
         _fill(stage, mix, config.read_options)
 
 
-def _find_sources(config: DataSettings, names: list[str], shuffled: bool) -> SourceMix:
+def _find_sources(config: DataSettings, names: list[str], shuffled: bool, begun: list[str]) -> SourceMix:
     shares, sources = tuple(config.mix) if len(names) > 1 else (), []
     for index, name in enumerate(names):
         follows = shares and index != leader(shares)  # then its share decides how much is read
         shards = None if follows else config.shards or (CLIMBMIX_SHARDS if name == "climbmix" else None)
-        source = find_source(name, shards, config.dir, include=config.include)
+        prefix = f"{name}/" * (len(names) > 1)  # as in `SourceMix.checksums`
+        own = [file.removeprefix(prefix) for file in begun if file.startswith(prefix)]
+        source = find_source(name, shards, config.dir, config.include, own)
         sources.append(replace(source, tag=f"_{index + 1}" * (len(names) > 1), sampled=shuffled))
     return SourceMix(sources, shares)
 

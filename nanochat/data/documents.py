@@ -39,6 +39,8 @@ def documents_in(path: Path, format: Format, options: ReadOptions, remarks: Rema
     column = options.column
     if format == "parquet":
         texts = _texts(path, _parquet_records(path, column), column, remarks)
+    elif format == "arrow":
+        texts = _texts(path, read_records(path, [column or "text"], format=format), column, remarks)
     else:
         encoding = decoding.encoding_of(path, options.encoding)
         if encoding == "cp1252" and not options.encoding:

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import Literal
 
-Format = Literal["text", "json", "table", "parquet"]
+Format = Literal["text", "json", "table", "parquet", "arrow"]
 
 FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), "text"),

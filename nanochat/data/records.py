@@ -9,6 +9,7 @@ from nanochat.data.formats import Format, format_of, plain_name
 from nanochat.data.json_records import read_json
 from nanochat.data.parquet import open_parquet, read_rows
 from nanochat.data.tables import read_table
+from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import UserError
 
 
@@ -31,6 +32,8 @@ def read_records(
         with open_parquet(path) as file:  # without images and sounds
             columns = [c.name for c in file.schema_arrow if plain_name(c.name) in known or "binary" not in str(c.type)]
         records = ((f"row {number}", row) for number, row in enumerate(read_rows(path, columns), start=1))
+    elif format == "arrow":
+        records = ((f"row {number}", row) for number, row in enumerate(_arrow_rows(path), start=1))
     else:
         read = read_table if format == "table" else read_json
         records = read(path, encoding_of(path, encoding), lambda name: plain_name(name) in known)
@@ -41,3 +44,16 @@ def read_records(
             on_bad(place, str(record))
         else:
             raise UserError(f"{path}, {place}: {record}. Mend or remove it.")
+
+
+def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow
+
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            if file.read(8) != b"ARROW1\0\0":  # Arrow's file format is its stream format, behind this mark
+                file.seek(0)
+            for batch in pyarrow.ipc.open_stream(file):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a sound Arrow file ({first_line(error)}). Choose another --source.") from None

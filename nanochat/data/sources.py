@@ -2,17 +2,19 @@
 
 import os
 import platform
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from nanochat.data.folders import Skipped, find_files, is_included
 from nanochat.data.formats import KNOWN_EXTENSIONS, Format, extension, format_of, is_compressed, is_paperwork
-from nanochat.data.hub_layout import choose_files
+from nanochat.data.hub import VALIDATION, choose_files, hub_format
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import file_sha256
-from nanochat.runtime.hub import HubFile, list_dataset, matches
+from nanochat.runtime.hub import HubFile, list_dataset, matching
 
 CLIMBMIX = "karpathy/climbmix-400b-shuffle"
 CLIMBMIX_SHARDS = 170  # what the recipes train on
@@ -29,7 +31,7 @@ class SourceFile:
 
     @property
     def format(self) -> Format:
-        return format_of(self.name) or "text"
+        return hub_format(self.name) or "text"
 
     @property
     def stored_size(self) -> int:
@@ -75,28 +77,47 @@ def canonical_name(name: str) -> str:
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
-def find_source(name: str, shards: int | None, workspace: Path, include: tuple[str, ...] = ()) -> Source:
+def find_source(
+    name: str, shards: int | None, workspace: Path, include: tuple[str, ...] = (), begun: Sequence[str] = ()
+) -> Source:
+    """`begun` names the files of an unfinished corpus from this source, in their order of work."""
     if name == "builtin":
         python = SourceFile("Python's documentation", 3_000_000, platform.python_version(), None)
         return Source(name, [python], [])
-    return _on_hub(name, shards) if is_on_hub(name) else _on_disk(Path(name), shards, workspace, include)
+    return _on_hub(name, shards, begun) if is_on_hub(name) else _on_disk(Path(name), shards, workspace, include)
 
 
-def _on_hub(name: str, shards: int | None) -> Source:
-    if name == "climbmix":
-        train = [file for file in list_dataset(CLIMBMIX).files if matches(file.name, "shard_*.parquet")]
-        require(len(train) > 1, f"{CLIMBMIX} no longer holds shards. Choose another --source.")
-        validation: list[HubFile] = []
-    else:
-        repo, _, subset = name.removeprefix("hf:").partition(":")
-        train, validation = choose_files(list_dataset(repo), repo, subset or None)
+def _on_hub(name: str, shards: int | None, begun: Sequence[str]) -> Source:
+    repo, _, subset = (CLIMBMIX if name == "climbmix" else name.removeprefix("hf:")).partition(":")
+    files = list_dataset(repo, pinned=name == "climbmix")
+    by_name = {file.name: file for file in files}
+    can_resume = bool(begun) and all(name in by_name for name in begun)
+    try:
+        if name == "climbmix":
+            train, validation = matching(files, "shard_*.parquet"), []
+            require(len(train) > 1, f"{CLIMBMIX} no longer holds shards. Choose another --source.")
+        else:
+            train, validation = choose_files(files, repo, subset or None)
+    except UserError:
+        if not can_resume:
+            raise
+        train, validation = [], []
     if not validation and len(train) > 1 and format_of(train[-1].name) == "parquet":
         validation = [train.pop()]
+    train, validation = _first(train, shards) if train else [], validation[-1:]
+
+    # A corpus ends with the files that it began with, even if the data set has grown or the rules have changed.
+    if can_resume and [file.name for file in validation + train] != list(begun):
+        train = [by_name[name] for name in begun]
+        first_validates = len(begun) > 1 and (
+            format_of(begun[0]) == "parquet" or begun[0] > begun[1] or re.search(VALIDATION, begun[0].lower())
+        )  # training files are in the order of their names
+        validation = [train.pop(0)] if first_validates else []
 
     def described(files: list[HubFile]) -> list[SourceFile]:
         return [SourceFile(file.name, file.size, file.checksum, file) for file in files]
 
-    return Source(name, described(_first(train, shards)), described(validation[-1:]))
+    return Source(name, described(train), described(validation))
 
 
 def _on_disk(root: Path, shards: int | None, workspace: Path, include: tuple[str, ...]) -> Source:

@@ -89,7 +89,7 @@ def try_hub(workspace: Workspace) -> None:
     """The request that `data` starts with, through the same client and with as many attempts."""
     repo = CLIMBMIX if workspace.source == "climbmix" else workspace.source.removeprefix("hf:").partition(":")[0]
     try:
-        list_dataset(repo)
+        list_dataset(repo, pinned=workspace.source == "climbmix")
         workspace.data = "reachable"
     except (RunError, OSError) as error:
         workspace.data_fault = str(error) if isinstance(error, RunError) else first_line(error)

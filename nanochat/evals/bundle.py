@@ -22,6 +22,7 @@ from nanochat.runtime.errors import UserError, require
 
 FOLDER_NAME = "eval_bundle"
 URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
+SHA256 = "90a7c19e28ee7a52b4f6e1f87658deb9fde7f63deba2379045bdb1fe9ea5d200"  # of that zip
 SHUFFLE_SEED = 1337
 # For each kind of task: the fields that hold one text, and the field that lists the options.
 FIELDS = {
@@ -68,7 +69,7 @@ def open_bundle(workspace: Path, given: Path | None) -> Bundle:
     if given is None and not folder.exists():
         url = os.environ.get("NANOCHAT_BUNDLE_URL") or URL
         remedy = "Run the same command again, or unzip the bundle yourself and pass --bundle FOLDER."
-        download_folder(url, folder, check=_read_tasks, remedy=remedy)
+        download_folder(url, folder, check=_read_tasks, remedy=remedy, sha256=SHA256 if url == URL else None)
     try:
         return Bundle(folder, _read_tasks(folder))
     except ValueError as error:

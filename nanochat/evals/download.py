@@ -1,5 +1,6 @@
 """A zipped folder from the web. It appears under its name only once it is whole and has passed its check."""
 
+import hashlib
 import http.client
 import ssl
 import tempfile
@@ -26,7 +27,7 @@ FAULTS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, Tim
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
 
 
-def download_folder(url: str, folder: Path, check: Callable[[Path], object], remedy: str) -> None:
+def download_folder(url: str, folder: Path, check: Callable[[Path], object], remedy: str, sha256: str | None) -> None:
     """The zip holds a folder of the same name as `folder`. `check` raises ValueError if it is not sound."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +41,9 @@ def download_folder(url: str, folder: Path, check: Callable[[Path], object], rem
             try:
                 with tempfile.TemporaryFile(dir=folder.parent) as archive, atomic(folder) as partial:
                     _receive(url, archive)
+                    archive.seek(0)
+                    if sha256 and hashlib.file_digest(archive, "sha256").hexdigest() != sha256:
+                        raise ValueError("its checksum is not that of the published file")
                     _extract(archive, folder.name, partial)
                     check(partial)
                 return

@@ -1,21 +1,20 @@
 """Files of a Hugging Face data set, on disk and known to be right.
 
-The Hub's listing gives each file's checksum. A file counts as downloaded only when its bytes have that
-checksum, so the same test finds a transfer that was cut short, one that was damaged, and a cache that has
-rotted. The listing is kept beside the files, so that what was fetched once needs no network.
+The Hub's libraries list, resolve and fetch, in `hub_client.py`. We add what they lack: a file counts as
+downloaded only when it has the checksum in the Hub's listing, a failed or stalled request is tried again, and a
+rate limit is waited out.
 """
 
 import hashlib
 import json
 import os
-import queue
 import re
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,17 @@ PARALLEL_DOWNLOADS = 8
 STALL_SECONDS = 30.0  # an attempt that receives nothing for this long is ended
 PAUSES = (1.0, 3.0, 9.0)  # seconds between attempts, of which there is one more
 XET_ATTEMPTS = 2  # later ones use plain HTTP, which passes firewalls that stop the Hub's Xet protocol
+LONGEST_WAIT = 1800  # seconds of rate limits, for one request; the Hub counts over five minutes
+
+# The commits that the recipes and the evaluations read.
+REVISIONS = {
+    "karpathy/climbmix-400b-shuffle": "915333b4f8b8684f39aeaafea600fea6f43fb703",
+    "HuggingFaceTB/smol-smoltalk": "f73fe857d519ff6ac5af2ea67c4d3834da7b8bcc",
+    "cais/mmlu": "c30699e8356da336a370243923dbaf21066bb9fe",
+    "openai/gsm8k": "740312add88f781978c0658806c59bc2815b9866",
+    "allenai/ai2_arc": "210d026faf9955653af8916fad021475a3f00453",
+    "openai/openai_humaneval": "7dce6050a7d6d172f3cc5c32aa97f52fa1a2e544",
+}
 
 
 @dataclass(frozen=True)
@@ -51,101 +61,82 @@ class HubFile:
         return digest.hexdigest() == self.checksum
 
 
-@dataclass(frozen=True)
-class Listing:
-    files: list[HubFile]  # sorted by name
-    subsets: list[dict[str, Any]]  # `configs` in the data set's card
+def list_dataset(repo: str, pinned: bool = False) -> list[HubFile]:
+    """Sorted by name. With `pinned`, as they were at the commit in REVISIONS."""
+    return _files(repo, _ask_for_listing(repo, REVISIONS.get(repo) if pinned else None))
+
+
+def resolve_splits(file: HubFile, subset: str | None = None, folder: str | None = None) -> dict[str, Any]:
+    """What `datasets` makes of the data set that holds `file`; see `hub_client.resolve_splits`."""
+    arguments = {"repo": file.repo, "commit": file.commit, "subset": subset, "folder": folder}
+    return _Request("splits", f"the layout of {file.repo}", arguments, patience=10 * STALL_SECONDS).run()
+
+
+def matching(files: Sequence[HubFile], pattern: str) -> list[HubFile]:
+    from fsspec.utils import glob_translate
+
+    expression = re.compile(glob_translate(pattern))
+    return [file for file in files if expression.match(file.name)]
 
 
 def dataset_files(repo: str, pattern: str) -> list[Path]:
-    """Verified local copies of the files that match a glob such as "data/train-*.parquet", sorted by name."""
+    """Verified copies, in the user's cache, of the pinned files that match a glob such as "data/train-*.parquet"."""
     cache = _default_cache()
-    if remembered := _remembered_listing(repo):
-        copies = [_find(file, cache) for file in remembered.files if matches(file.name, pattern)]
+    note = _repo_folder(repo, cache) / "nanochat" / "listing-v1.json"  # so what was fetched once needs no network
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        copies = [_find(file, cache) for file in matching(_files(repo, json.loads(note.read_bytes())), pattern)]
         if copies and all(copies):
             return [copy for copy in copies if copy]
-    files = [file for file in list_dataset(repo).files if matches(file.name, pattern)]
-    if not files:
+    listing = _ask_for_listing(repo, REVISIONS.get(repo))
+    if not (files := matching(_files(repo, listing), pattern)):
         raise RunError(f"The data set {repo} has no file like {pattern}. Its layout may have changed.")
-    return list(download(files, cache))
-
-
-def matches(name: str, pattern: str) -> bool:
-    """Globs as data set cards write them: `*` stays within a folder, and `**` does not."""
-    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    parts = re.split(r"(\*\*/?|\*|\?|\[[\w-]+\])", pattern.removeprefix("./"))
-    expression = "".join(wildcards.get(part, part) if i % 2 else re.escape(part) for i, part in enumerate(parts))
-    return re.fullmatch(expression, name) is not None
-
-
-def list_dataset(repo: str) -> Listing:
-    note = _listing_path(repo)
-    with closing(_Connection()) as connection:
-        answer = connection.persist(f"the list of files of {repo}", lambda: connection.ask("list", repo=repo))
-    with suppress(OSError):  # a cache that cannot be written costs only the offline use
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(note.with_suffix(".lock")):
-            write_text(note, json.dumps(answer))
-    return _listing(repo, answer)
+    paths = list(download(files, cache))
+    with FileLock(note.with_suffix(".lock")):
+        write_text(note, json.dumps(listing))
+    return paths
 
 
 def download(files: Sequence[HubFile], cache: Path) -> Generator[Path, None, None]:
     """Yields each file's verified copy, in order, while the next ones arrive. Close it to stop them."""
-    connections = [_Connection() for _ in range(PARALLEL_DOWNLOADS)]
-    idle: queue.LifoQueue[_Connection] = queue.LifoQueue()
-    for connection in connections:
-        idle.put(connection)
-    received = dict.fromkeys(files, 0)
-
-    def fetch(file: HubFile) -> Path:
-        connection = idle.get()
-        try:
-            connection.on_progress = lambda count: received.update({file: count})
-            path = _fetch(file, cache, connection)
-            received[file] = file.size
-            return path
-        finally:
-            idle.put(connection)
-
-    if not files:
-        return
+    into = {"cache": str(cache)}
+    requests = [
+        _Request("download", f"{f.name} of {f.repo}", {"repo": f.repo, "commit": f.commit, "name": f.name, **into})
+        for f in files
+    ]
     total = size(sum(file.size for file in files))
-    pool = ThreadPoolExecutor(len(connections))
+    pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
     try:
+        futures = [pool.submit(_fetch, file, cache, request) for file, request in zip(files, requests, strict=True)]
         with progress(f"Downloading {files[0].repo}", len(files)) as show:
-            for index, future in enumerate([pool.submit(fetch, file) for file in files]):
-                while not wait([future], timeout=0.5).done:
-                    show(index, f"{size(sum(received.values()))} of {total}")
-                path = future.result()
-                show(index + 1, f"{size(sum(received.values()))} of {total}")
-                yield path
+            for index, future in enumerate(futures):
+                done = False
+                while not done:
+                    done = bool(wait([future], timeout=0.5).done)
+                    show(index + done, f"{size(sum(request.received for request in requests))} of {total}")
+                yield future.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        for connection in connections:
-            connection.close()
+        for request in requests:
+            request.cancel()
         pool.shutdown()
 
 
-def _fetch(file: HubFile, cache: Path, connection: "_Connection") -> Path:
+def _fetch(file: HubFile, cache: Path, request: "_Request") -> Path:
     folder = _repo_folder(file.repo, cache)
-    damaged = False
 
-    def attempt() -> Path:
-        nonlocal damaged
-        for leftover in (folder / "blobs").glob(f"{file.checksum}*.incomplete"):  # of a killed attempt
-            leftover.unlink(missing_ok=True)
-        request = {"repo": file.repo, "commit": file.commit, "name": file.name, "cache": str(cache)}
-        path = Path(connection.ask("download", **request, force=damaged))
-        if file.is_at(path):
-            return path
-        damaged = True
-        for copy in (path.resolve(), path):
-            copy.unlink(missing_ok=True)
-        raise _Failed("its checksum is wrong")
+    def is_sound(path: str) -> bool:
+        if not (sound := file.is_at(Path(path))):
+            for copy in (Path(path).resolve(), Path(path)):
+                copy.unlink(missing_ok=True)
+        return sound
 
     (folder / "nanochat").mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "nanochat" / f"{file.checksum}.lock"):  # one rank downloads; the rest find its copy
-        return _find(file, cache) or connection.persist(f"{file.name} of {file.repo}", attempt)
+        path = _find(file, cache) or Path(request.run(is_sound))
+        for leftover in (folder / "blobs").glob(f"{file.checksum}*.incomplete"):  # of a killed attempt
+            leftover.unlink(missing_ok=True)
+    request.received = file.size
+    return path
 
 
 def _find(file: HubFile, cache: Path) -> Path | None:
@@ -162,107 +153,76 @@ def _default_cache() -> Path:
 
 
 def _repo_folder(repo: str, cache: Path) -> Path:
-    require(re.fullmatch(r"([\w.-]+/)?[\w.-]+", repo), f"{repo!r} is no data set's name. Write it as OWNER/NAME.")
     return cache / f"datasets--{repo.replace('/', '--')}"
 
 
-def _listing_path(repo: str) -> Path:
-    return _repo_folder(repo, _default_cache()) / "nanochat" / "listing-v1.json"
+def _ask_for_listing(repo: str, revision: str | None) -> dict[str, Any]:
+    require(re.fullmatch(r"([\w.-]+/)?[\w.-]+", repo), f"{repo!r} is no data set's name. Write it as OWNER/NAME.")
+    return _Request("list", f"the list of files of {repo}", {"repo": repo, "revision": revision}).run()
 
 
-def _listing(repo: str, answer: dict[str, Any]) -> Listing:
-    return Listing([HubFile(repo, answer["commit"], *entry) for entry in answer["files"]], answer["subsets"])
+def _files(repo: str, listing: dict[str, Any]) -> list[HubFile]:
+    return [HubFile(repo, listing["commit"], *entry) for entry in listing["files"]]
 
 
-def _remembered_listing(repo: str) -> Listing | None:
-    try:
-        return _listing(repo, json.loads(_listing_path(repo).read_bytes()))
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+class _Request:
+    """Attempts at one action of `hub_client`, each in a process of its own."""
 
-
-class _Failed(Exception):
-    """One attempt went wrong, and another may not."""
-
-
-class _Connection:
-    """A `hub_client` process, started when it is first needed and replaced after any failure."""
-
-    def __init__(self) -> None:
-        self.on_progress: Callable[[int], None] = lambda count: None
+    def __init__(self, action: str, what: str, arguments: dict[str, Any], patience: float | None = None) -> None:
+        self.action, self.what, self.arguments, self.patience = action, what, arguments, patience or STALL_SECONDS
+        self.received = 0
         self._process: subprocess.Popen[bytes] | None = None
-        self._answers: queue.Queue[dict[str, Any]] = queue.Queue()
-        self._closed = threading.Event()
-        self._use_xet = True
+        self._cancelled = threading.Event()
 
-    def persist(self, what: str, attempt: Callable[[], Any]) -> Any:
-        for number, pause in enumerate([*PAUSES, None], start=1):
-            try:
-                return attempt()
-            except _Failed as failure:
-                reason = str(failure).rstrip(".")
-            self._stop()
-            self._use_xet &= number < XET_ATTEMPTS
-            if pause is None or self._closed.is_set():
-                break
-            say(f"Rollout {number} of {len(PAUSES) + 1} to download {what} failed: {reason}. Trying again.")
-            if self._closed.wait(pause):
-                break
-        raise RunError(f"Could not download {what}: {reason}. Check the network and run the same command again.")
+    def run(self, is_sound: Callable[[Any], bool] = lambda result: True) -> Any:
+        repo, failures, waited = self.arguments["repo"], 0, 0
+        while not self._cancelled.is_set():
+            answer = self._attempt(use_xet=failures < XET_ATTEMPTS)
+            if "result" in answer and is_sound(answer["result"]):
+                return answer["result"]
+            kind, reason = answer.get("kind"), answer.get("error", "its checksum is wrong").rstrip(".")
+            if kind == "denied":
+                raise UserError(
+                    f"The Hub has no data set {repo} that you may read ({reason}). "
+                    "Check the name. If it is private or gated, get access on its page and set HF_TOKEN."
+                )
+            if kind == "hopeless":
+                raise RunError(f"Cannot download {repo}: {reason}. Mend that and run again.")
+            if kind == "no revision" and self.arguments.get("revision"):  # its owner rewrote its history
+                say(f"Warning: {repo} no longer has the commit {self.arguments['revision']}. Using its newest.")
+                self.arguments["revision"] = None
+            elif kind == "limited":
+                if (waited := waited + answer["seconds"]) > LONGEST_WAIT:
+                    raise RunError(f"Could not download {self.what}: {reason}. Set HF_TOKEN, or run again later.")
+                say(f"The Hub asks us to wait {answer['seconds']} s for {self.what}. HF_TOKEN raises its rate limit.")
+                self._cancelled.wait(answer["seconds"])
+            elif (failures := failures + 1) <= len(PAUSES) and not self._cancelled.is_set():
+                say(f"Attempt {failures} of {len(PAUSES) + 1} to download {self.what} failed: {reason}. Trying again.")
+                self._cancelled.wait(PAUSES[failures - 1])
+            else:
+                raise RunError(
+                    f"Could not download {self.what}: {reason}. Check the network and run the same command again."
+                )
+        raise RunError(f"The download of {self.what} was stopped.")
 
-    def ask(self, action: str, **arguments: Any) -> Any:
-        process = self._process or self._start()
-        assert process.stdin
-        with suppress(OSError, ValueError):  # a dead process says so among its answers
-            process.stdin.write(json.dumps([action, arguments]).encode() + b"\n")
-            process.stdin.flush()
-        answer = self._answer(STALL_SECONDS)
-        if answer.get("kind") == "denied":
-            raise UserError(
-                f"The Hub has no data set {arguments['repo']} that you may read ({answer['error']}). "
-                "Check the name. If it is private or gated, get access on its page and set HF_TOKEN."
-            )
-        if answer.get("kind") == "hopeless":
-            raise RunError(f"Cannot download {arguments['repo']}: {answer['error']}. Mend that and run again.")
-        if "error" in answer:
-            raise _Failed(answer["error"])
-        return answer["result"]
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if self._process:
+            self._process.kill()
 
-    def close(self) -> None:
-        self._closed.set()
-        self._stop()
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        settings = os.environ | ({} if self._use_xet else {"HF_HUB_DISABLE_XET": "1"})
-        command, pipe = [sys.executable, "-P", hub_client.__file__], subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=settings)
-        self._process, self._answers = process, queue.Queue()
-        threading.Thread(target=_relay, args=(process, self._answers), daemon=True).start()
-        if self._closed.is_set():  # by another thread, a moment ago
-            self._stop()
-        if "error" in self._answer(120):  # an import from a cold network disk is slow
-            raise _Failed("huggingface_hub did not start; run runs/setup.sh to install it")
-        return process
-
-    def _answer(self, patience: float) -> dict[str, Any]:
-        try:
-            while "received" in (answer := self._answers.get(timeout=patience)):
-                self.on_progress(answer["received"])
-        except queue.Empty:
-            raise _Failed(f"nothing arrived for {patience:g} s") from None
-        return answer
-
-    def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            process.kill()
-            process.wait()
-
-
-def _relay(process: "subprocess.Popen[bytes]", answers: "queue.Queue[dict[str, Any]]") -> None:
-    assert process.stdout
-    with suppress(OSError), process:  # closes the pipes
-        for line in process.stdout:
-            with suppress(ValueError):  # a library's own chatter
-                answers.put(dict(json.loads(line)))
-    answers.put({"error": "the download process ended"})
+    def _attempt(self, use_xet: bool) -> dict[str, Any]:
+        # `datasets` would report each use to a second host, which a mirror's users may not reach.
+        settings = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"} | ({} if use_xet else {"HF_HUB_DISABLE_XET": "1"})
+        command = [sys.executable, "-P", hub_client.__file__, json.dumps([self.action, self.patience, self.arguments])]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=settings) as process:
+            self._process = process
+            if self._cancelled.is_set():  # by another thread, a moment ago
+                process.kill()
+            for line in process.stdout or ():
+                with suppress(ValueError, TypeError):  # a library's own chatter
+                    if "received" not in (answer := dict(json.loads(line))):
+                        return answer
+                    self.received = answer["received"]
+            stalled = process.wait() == 1
+        return {"error": f"nothing arrived for {self.patience:g} s" if stalled else "the download process ended"}

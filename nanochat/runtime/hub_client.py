@@ -1,83 +1,115 @@
-"""The only code that talks to the Hugging Face Hub about data sets. `hub.py` runs it as a child process.
+"""One request to the Hugging Face Hub, through its own libraries. `hub.py` runs this file as a child process.
 
-A transfer that hangs inside a library cannot be interrupted from Python, but a process can be killed. The
-parent writes one JSON request a line. We answer with any number of `{"received": bytes}` lines, as signs of
-life, and then one `{"result": ...}` or `{"error": ..., "kind": ...}`.
+A transfer that hangs inside a library cannot be interrupted from Python, but a process can end. We print JSON
+lines: any number of `{"received": bytes}`, and then `{"result": ...}` or `{"error": ..., "kind": ...}`. If
+nothing arrives for too long, a watchdog ends the process with exit code 1.
 """
 
 import errno
+import faulthandler
+import importlib
 import json
 import os
-import queue
 import sys
+import tempfile
 import threading
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
+
+RATE_LIMIT_SECONDS = 60  # to wait after a 429 that does not say how long
 
 
-def send(**message: Any) -> None:
-    sys.stdout.write(json.dumps(message, default=str) + "\n")
-    sys.stdout.flush()
+def finish(**answer: Any) -> NoReturn:
+    print(json.dumps(answer), flush=True)
+    os._exit(0)
 
 
-class Heartbeat:
-    """Stands in for the library's progress bar, over plain HTTP and over Xet alike."""
-
-    def __init__(self, **options: Any) -> None:
-        self.n, self.total = 0, options.get("total")
-
-    def update(self, count: int) -> None:
-        if count < 0:  # the library would start over for ever; our own attempts are counted
-            raise ConnectionError("the download was cut short")
-        self.n += count
-        send(received=self.n)
-
-    def update_transfer(self, count: int) -> None:
-        send(received=self.n)  # Xet receives bytes long before it writes them
-
-    def __enter__(self) -> "Heartbeat":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *arguments, **options: None  # whatever else a bar can do is for show
+def still_alive(patience: float) -> None:
+    faulthandler.dump_traceback_later(patience, exit=True)  # each call restarts the clock
 
 
-def list_files(repo: str) -> dict[str, Any]:
-    from huggingface_hub import HfApi
-    from huggingface_hub.hf_api import RepoFile
+def on_response(patience: float, response: Any) -> None:
+    from huggingface_hub.utils import parse_ratelimit_headers
 
-    api = HfApi()
-    info = api.dataset_info(repo)
-    files = []
-    for index, entry in enumerate(api.list_repo_tree(repo, repo_type="dataset", revision=info.sha, recursive=True)):
-        if isinstance(entry, RepoFile):
-            files.append([entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id])
-        if index % 500 == 0:
-            send(received=0)
-    subsets = info.card_data.get("configs") if info.card_data else None
-    return {"commit": info.sha, "files": sorted(files), "subsets": subsets or []}
+    if response.status_code == 429:  # the library waits on some requests only, and without a sign of life
+        limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+        seconds = limit.reset_in_seconds if limit else int(after) if after.isdigit() else RATE_LIMIT_SECONDS
+        finish(error="too many requests from this address", kind="limited", seconds=seconds + 1)
+    if link := response.links.get("next"):  # a mirror passes on a link to the main host: keep only its query
+        url = response.url.copy_with(query=link["url"].partition("?")[2].encode())
+        response.headers["Link"] = f'<{url}>; rel="next"'
+    if response.status_code < 500:
+        still_alive(patience)
 
 
-def download(repo: str, commit: str, name: str, cache: str, force: bool) -> str:
+def list_files(repo: str, revision: str | None) -> dict[str, Any]:
+    from huggingface_hub import HfApi, RepoFile
+
+    commit = HfApi().dataset_info(repo, revision=revision).sha
+    tree = HfApi().list_repo_tree(repo, repo_type="dataset", revision=commit, recursive=True)
+    files = [[f.path, f.size, f.lfs.sha256 if f.lfs else f.blob_id] for f in tree if isinstance(f, RepoFile)]
+    if any("*" in str(checksum) for _, _, checksum in files):  # hidden from those who have no access
+        finish(error="it is gated", kind="denied")
+    return {"commit": commit, "files": sorted(files)}
+
+
+def resolve_splits(repo: str, commit: str, subset: str | None, folder: str | None) -> dict[str, Any]:
+    """The subsets, and each split's files: as `load_dataset` would find them, or by their names within `folder`."""
+    from datasets.data_files import DataFilesDict, get_data_patterns
+    from datasets.exceptions import DataFilesNotFoundError
+    from datasets.load import dataset_module_factory, load_dataset_builder
+
+    path, subsets = f"hf://datasets/{repo}", []
+    try:
+        if folder is not None:
+            base = f"{path}@{commit}/{folder}".rstrip("/")
+            splits = DataFilesDict.from_patterns(get_data_patterns(base), base_path=base)
+        else:
+            card = dataset_module_factory(path, revision=commit).builder_configs_parameters
+            subsets = [config.name for config in card.builder_configs]
+            if (subset or card.default_config_name or (subsets[0] if len(subsets) == 1 else None)) not in subsets:
+                return {"subsets": subsets, "splits": {}}
+            with tempfile.TemporaryDirectory() as cache:
+                splits = load_dataset_builder(path, subset, revision=commit, cache_dir=cache).config.data_files
+    except DataFilesNotFoundError:
+        return {"subsets": [], "splits": {}}
+    except (RuntimeError, ValueError, FileNotFoundError) as error:  # a loading script, or a faulty card
+        if error.__cause__:
+            raise
+        return {"subsets": subsets, "splits": {}, "refusal": str(error).partition("\n")[0][:200]}
+    names = {str(split): [url.partition(f"@{commit}/")[2] for url in urls] for split, urls in splits.items()}
+    return {"subsets": subsets, "splits": names}
+
+
+def download(patience: float, repo: str, commit: str, name: str, cache: str) -> str:
     from huggingface_hub import constants, hf_hub_download
+    from tqdm import tqdm
+
+    class Heartbeat(tqdm):
+        def update(self, n: int = 1) -> None:
+            if n < 0:  # the library would start over for ever; our own attempts are counted
+                raise ConnectionError("the download was cut short")
+            self.n += n
+            print(json.dumps({"received": self.n}), flush=True)
+            still_alive(patience)
+
+        def update_transfer(self, n: int) -> None:
+            still_alive(patience)  # Xet receives bytes long before it writes them
 
     constants.DOWNLOAD_CHUNK_SIZE = 1 << 16  # at the usual 10 MB, a slow line would pass for a dead one
-    bar: Any = Heartbeat
-    return hf_hub_download(
-        repo, name, repo_type="dataset", revision=commit, cache_dir=cache, force_download=force, tqdm_class=bar
-    )
+    return hf_hub_download(repo, name, repo_type="dataset", revision=commit, cache_dir=cache, tqdm_class=Heartbeat)
 
 
 def describe(error: BaseException) -> dict[str, str]:
-    """`kind` is "denied" or "hopeless" where another attempt would end the same way."""
-    from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
+    """Only an error of the kind "passing" is worth another attempt."""
+    from huggingface_hub import errors
 
     while True:  # the library wraps the telling error in a general one
-        if isinstance(error, RepositoryNotFoundError | HFValidationError):  # a gated data set is among these
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):  # gated ones too
             return {"error": type(error).__name__, "kind": "denied"}
-        if isinstance(error, OfflineModeIsEnabled):
+        if isinstance(error, errors.RevisionNotFoundError):
+            return {"error": "the revision is gone", "kind": "no revision"}
+        if isinstance(error, errors.OfflineModeIsEnabled):
             return {"error": "HF_HUB_OFFLINE is set", "kind": "hopeless"}
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
             return {"error": str(error), "kind": "hopeless"}
@@ -87,25 +119,29 @@ def describe(error: BaseException) -> dict[str, str]:
         error = error.__cause__
 
 
-def serve() -> None:
-    from huggingface_hub import HfApi  # noqa: F401  (the slow import is over before the parent starts its clock)
+def end_with_parent() -> None:
+    os.read(0, 1)  # returns when the parent closes the pipe or dies, even by `kill -9`
+    os._exit(0)
 
-    requests: queue.Queue[str] = queue.Queue()
 
-    def listen() -> None:
-        for line in sys.stdin:
-            requests.put(line)
-        os._exit(0)  # the parent has ended, perhaps by `kill -9`: leave no download running
+def main(action: str, patience: float, arguments: dict[str, Any]) -> None:
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    try:
+        importlib.import_module("datasets" if action == "splits" else "huggingface_hub.hf_api")  # before the clock starts
+    except ImportError as error:
+        finish(error=f"{error}; runs/setup.sh installs it", kind="hopeless")
+    from huggingface_hub import get_session, set_client_factory
 
-    threading.Thread(target=listen, daemon=True).start()
-    send(result="ready")
-    while True:
-        action, arguments = json.loads(requests.get())
-        try:
-            send(result=list_files(**arguments) if action == "list" else download(**arguments))
-        except Exception as error:
-            send(**describe(error))
+    usual = get_session()
+    hooks = {"request": usual.event_hooks["request"], "response": [partial(on_response, patience)]}
+    set_client_factory(lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=None))
+    actions: dict[str, Any] = {"list": list_files, "splits": resolve_splits, "download": partial(download, patience)}
+    still_alive(patience)
+    try:
+        finish(result=actions[action](**arguments))
+    except Exception as error:
+        finish(**describe(error))
 
 
 if __name__ == "__main__":
-    serve()
+    main(*json.loads(sys.argv[1]))

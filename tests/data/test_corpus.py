@@ -21,7 +21,7 @@ from tests.helpers import command
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(hub_module, "PARALLEL_DOWNLOADS", 1)  # each costs a process
+    monkeypatch.setattr(hub_module, "PARALLEL_DOWNLOADS", 1)
     monkeypatch.setattr(hub_module, "PAUSES", (0,))
     with FakeHub(tmp_path / "hf") as hub:
         hub.use(monkeypatch)
@@ -61,7 +61,7 @@ def test_shards_are_read_while_others_download_and_a_kill_loses_nothing(hub, tmp
 
     hub.mend()
     assert run_data(out, "climbmix", shards=2) == [sentences(0) + sentences(1), sentences(6)]
-    assert hub.downloads["shard_00000.parquet"] == 1
+    assert hub.downloads["shard_00000.parquet"] == 1 and set(hub.revisions) == {hub_module.REVISIONS[CLIMBMIX]}
     assert Corpus.open(out) == corpus
     assert set(snapshot(out)) == {"config.json", "done.json", *corpus.names}
     assert second.read_bytes() == hub.repos[CLIMBMIX]["shard_00001.parquet"]

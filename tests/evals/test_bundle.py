@@ -1,4 +1,6 @@
+import hashlib
 import io
+import os
 import json
 import threading
 import zipfile
@@ -8,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nanochat.evals import download
+from nanochat.evals import bundle, download
 from nanochat.evals.bundle import open_bundle
 from nanochat.runtime.errors import RunError, UserError
 from tests.helpers import shared
@@ -99,6 +101,14 @@ def test_a_bad_download_is_retried_and_never_kept(server, tmp_path, monkeypatch,
         open_bundle(tmp_path, None)
     assert raised.value.exit_code == 1 and left_in(tmp_path) == []
     assert open_bundle(tmp_path, None).tasks[0].label == "toy"
+
+
+def test_the_published_bundle_must_have_its_checksum(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle, "URL", os.environ["NANOCHAT_BUNDLE_URL"])
+    with pytest.raises(RunError, match=r"checksum.*--bundle"):
+        open_bundle(tmp_path, None)
+    monkeypatch.setattr(bundle, "SHA256", hashlib.sha256(GOOD).hexdigest())
+    assert open_bundle(tmp_path, None).tasks
 
 
 def test_a_retry_can_succeed(server, tmp_path):

@@ -3,12 +3,13 @@
 import random
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from nanochat.runtime import hub as hub_module
 from nanochat.runtime.errors import RunError, UserError
-from nanochat.runtime.hub import dataset_files, matches
+from nanochat.runtime.hub import REVISIONS, dataset_files, list_dataset
 from tests.fake_hub import FakeHub
 
 FILES = {f"data/train-{index}.parquet": random.Random(index).randbytes(300_000) for index in range(2)}
@@ -108,6 +109,43 @@ def test_wrong_names(hub):
         fetch("*.csv")
 
 
-def test_globs():
-    assert matches("a/b/c.txt", "**/*.txt") and matches("c.txt", "**/*.txt") and matches("a-3.txt", "a-[0-9].*")
-    assert not matches("a/c.txt", "*.txt") and not matches("aXtxt", "a.txt")
+@pytest.mark.parametrize("name", ["listing", FIRST])
+def test_a_rate_limit_is_waited_out_and_is_neither_a_stall_nor_a_failure(hub, monkeypatch, capsys, name):
+    monkeypatch.setattr(hub_module, "PAUSES", ())
+    hub.fail(name, "limited", times=2)
+    assert fetch() == [FILES[FIRST]]
+    assert capsys.readouterr().err.count("asks us to wait 1 s") == 2
+
+
+def test_the_wait_is_as_long_as_the_hub_says_but_has_an_end(hub, monkeypatch):
+    waits = []
+    monkeypatch.setattr(threading.Event, "wait", lambda self, seconds=None, real=threading.Event.wait: (
+        waits.append(seconds) if seconds and seconds > 100 else real(self, seconds)
+    ))
+    hub.limit_seconds = 599
+    hub.fail("listing", "limited")
+    with pytest.raises(RunError, match=r"too many requests.*HF_TOKEN"):
+        fetch()
+    assert waits == [600] * 3
+
+
+@pytest.mark.parametrize("files", [FILES, {"a.txt": b"a"}])  # only large files have hidden checksums
+def test_a_gated_data_set_names_the_token(hub, files):
+    hub.add("a/gated", files)
+    hub.gated.add("a/gated")
+    with pytest.raises(UserError, match=r"(?i)gated\)|GatedRepoError\).*HF_TOKEN"):
+        dataset_files("a/gated", "a.txt")
+
+
+def test_a_mirror_whose_next_page_is_on_the_main_host(hub, tmp_path):
+    with FakeHub(tmp_path / "main") as main:  # it has no data sets
+        hub.main_host = main.url
+        assert [file.name for file in list_dataset("a/b")] == sorted(FILES)
+
+
+def test_the_recipes_data_is_pinned_and_a_lost_commit_ends_no_run(hub, capsys):
+    pin = REVISIONS["openai/gsm8k"]
+    hub.add("openai/gsm8k", {"a.txt": b"a"})
+    hub.lost_revisions.add(pin)
+    assert dataset_files("openai/gsm8k", "a.txt")[0].read_bytes() == b"a"
+    assert hub.revisions == [pin, ""] and f"no longer has the commit {pin}" in capsys.readouterr().err
