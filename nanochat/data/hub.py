@@ -29,7 +29,7 @@ def choose_files(files: list[HubFile], repo: str, subset: str | None) -> tuple[l
         kinds = {extension(name) for name in placed}
         left = [file.name for file in files if file.name not in placed and extension(file.name) in kinds]
         if left and len(layout["subsets"]) == 1:
-            say(f"Leaving out {len(left):,} files that are in no split, such as {left[0]!r}. A glob as SUBSET takes them.")
+            say(f"Leaving out {len(left):,} files in no split, such as {left[0]!r}. A glob as SUBSET takes them.")
     elif subset or (not layout["subsets"] and all(hub_format(file.name) for file in files)):  # .rst, say
         splits = _splits_of_files(files, subset or "**")
     if not splits:

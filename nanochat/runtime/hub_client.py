@@ -127,7 +127,9 @@ def end_with_parent() -> None:
 def main(action: str, patience: float, arguments: dict[str, Any]) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
-        importlib.import_module("datasets" if action == "splits" else "huggingface_hub.hf_api")  # before the clock starts
+        importlib.import_module(
+            "datasets" if action == "splits" else "huggingface_hub.hf_api"
+        )  # before the clock starts
     except ImportError as error:
         finish(error=f"{error}; runs/setup.sh installs it", kind="hopeless")
     from huggingface_hub import get_session, set_client_factory

@@ -96,7 +96,7 @@ def test_a_loading_script_is_refused_with_its_lists_of_files(hub):
     [
         ("test.csv validation.csv", "only test or validation"),
         ("tokens.bin", "no such file that ends in"),
-("A.md B.md the_data.arrow", r"files like 'the_data\.arrow'.*\*\.arrow"),
+        ("A.md B.md the_data.arrow", r"files like 'the_data\.arrow'.*\*\.arrow"),
         ("DATASHEET.md 0.tar", r"files such as '0\.tar'"),
     ],
 )

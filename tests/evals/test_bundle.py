@@ -1,7 +1,7 @@
 import hashlib
 import io
-import os
 import json
+import os
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor

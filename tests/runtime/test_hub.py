@@ -119,9 +119,13 @@ def test_a_rate_limit_is_waited_out_and_is_neither_a_stall_nor_a_failure(hub, mo
 
 def test_the_wait_is_as_long_as_the_hub_says_but_has_an_end(hub, monkeypatch):
     waits = []
-    monkeypatch.setattr(threading.Event, "wait", lambda self, seconds=None, real=threading.Event.wait: (
-        waits.append(seconds) if seconds and seconds > 100 else real(self, seconds)
-    ))
+    monkeypatch.setattr(
+        threading.Event,
+        "wait",
+        lambda self, seconds=None, real=threading.Event.wait: (
+            waits.append(seconds) if seconds and seconds > 100 else real(self, seconds)
+        ),
+    )
     hub.limit_seconds = 599
     hub.fail("listing", "limited")
     with pytest.raises(RunError, match=r"too many requests.*HF_TOKEN"):
