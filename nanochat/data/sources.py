@@ -92,6 +92,7 @@ def _on_hub(name: str, shards: int | None, begun: Sequence[str]) -> Source:
     files = list_dataset(repo, pinned=name == "climbmix")
     by_name = {file.name: file for file in files}
     can_resume = bool(begun) and all(name in by_name for name in begun)
+    validation: list[HubFile]
     try:
         if name == "climbmix":
             train, validation = matching(files, "shard_*.parquet"), []

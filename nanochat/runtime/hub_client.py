@@ -135,7 +135,7 @@ def main(action: str, patience: float, arguments: dict[str, Any]) -> None:
     from huggingface_hub import get_session, set_client_factory
 
     usual = get_session()
-    hooks = {"request": usual.event_hooks["request"], "response": [partial(on_response, patience)]}
+    hooks: Any = {"request": usual.event_hooks["request"], "response": [partial(on_response, patience)]}
     set_client_factory(lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=None))
     actions: dict[str, Any] = {"list": list_files, "splits": resolve_splits, "download": partial(download, patience)}
     still_alive(patience)
