@@ -11,11 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from nanochat.inference.penalties import Penalizer, Penalties
 from nanochat.inference.reply import FREE, Reply, Request, Token
 from nanochat.inference.sampling import Odds, Sampler, odds_of
-from nanochat.kernels.cuda_graph import try_fixed_step
+from nanochat.kernels.cuda_graph import FixedStep, try_fixed_step
 from nanochat.model.cache import KVCache
 from nanochat.model.config import round_up
 from nanochat.model.gpt import GPT
@@ -65,8 +67,10 @@ class Scheduler:
     """One cache, and the requests that take turns in its rows. They may come and go between any two steps."""
 
     @torch.no_grad()
-    def __init__(self, engine: Engine, rows: int, capacity: int) -> None:
-        """`capacity` bounds a prompt and its reply together."""
+    def __init__(self, engine: Engine, rows: int, capacity: int, piece: int | None = None) -> None:
+        """`capacity` bounds a prompt and its reply together. With `piece`, a step prefills only about that many
+        tokens, so that long prompts do not pause the replies that are running (chunked prefill)."""
+        self.piece = piece or rows * capacity
         self.engine, self.model, self.rows = engine, engine.model, rows
         self.capacity = round_up(capacity, 256) if engine.fixed_shapes else capacity  # each size compiles anew
         self.cache = KVCache.empty(self.model.config, rows, self.capacity, self.model.device, self.model.dtype)
@@ -74,11 +78,12 @@ class Scheduler:
         engine.fixed_shapes = self.fixed is not None
         self.waiting = deque[Reply]()
         self.running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token
+        self.prefilling: Reply | None = None  # it lives in the row after those
         self._numbers = itertools.count()
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running)
+        return bool(self.waiting or self.prefilling or self.running)
 
     def add(self, request: Request) -> int:
         """Returns the number that its tokens will carry."""
@@ -90,6 +95,8 @@ class Scheduler:
 
     def cancel(self, number: int) -> None:
         self.waiting = deque(reply for reply in self.waiting if reply.number != number)
+        if self.prefilling and self.prefilling.number == number:
+            self.prefilling = None
         for reply in self.running:
             if reply.number == number:
                 reply.left = 0
@@ -97,20 +104,32 @@ class Scheduler:
 
     @torch.no_grad()
     def step(self) -> list[Token]:
-        while self.waiting and len(self.running) < self.rows:
-            self._admit(self.waiting.popleft())
-        tokens = list(self._decode())
+        budget = self.piece
+        while budget > 0 and (self.prefilling or (self.waiting and len(self.running) < self.rows)):
+            self.prefilling = self.prefilling or self.waiting.popleft()
+            budget -= self._prefill(self.prefilling)
+        tokens = list(self._decode()) if self.running else []
         self._retire()
         return tokens
 
-    def _admit(self, reply: Reply) -> None:
-        row, earlier = len(self.running), reply.tokens[:-1]
+    def _prefill(self, reply: Reply) -> int:
+        """Feeds the next piece of a prompt, and returns its length. The prompt's last token is left for decoding."""
+        row, request, start = len(self.running), reply.request, reply.prefilled
+        piece = reply.tokens[:-1][start : start + self.piece]
         prompts = [other.request.prompt for other in self.running]
-        if reply.tokens in prompts:  # several samples of one prompt share its prefill
-            self.cache.copy_row(prompts.index(reply.tokens), row, len(earlier))
-        elif earlier:
-            self.model.hidden(self._send([earlier]), self.engine.kernels, self.cache.view(row, [0]))
-        self.running.append(reply)
+        if reply.tokens in prompts and not request.score_prompt:  # several samples of one prompt share its prefill
+            self.cache.copy_row(prompts.index(reply.tokens), row, len(reply.tokens) - 1)
+            reply.prefilled, piece = len(reply.tokens) - 1, []
+        elif piece:
+            hidden = self.model.hidden(self._send([piece]), self.engine.kernels, self.cache.view(row, [start]))
+            reply.prefilled += len(piece)
+            if request.score_prompt:
+                targets = self._send(reply.tokens[start + 1 : reply.prefilled + 1])
+                reply.prompt_logprobs += odds_of(self.model.logits(hidden[0]), targets, request.alternatives or 0)
+        if reply.prefilled == len(reply.tokens) - 1:
+            self.running.append(reply)
+            self.prefilling = None
+        return len(piece)
 
     def _decode(self) -> Iterator[Token]:
         """A burst of tokens for each row. They feed back on the device, and the host waits only at the end."""
@@ -118,7 +137,9 @@ class Scheduler:
         steps = min(self.engine.burst, *(reply.left for reply in running))
         settings = [(reply.request.temperature, reply.request.top_k, reply.request.top_p) for reply in running]
         temperatures, top_ks, top_ps = map(list, zip(*settings, strict=True))
-        sample = Sampler(temperatures, top_ks, top_ps, model.config.vocab_size, model.device)
+        min_ps = [reply.request.min_p for reply in running]
+        sample = Sampler(temperatures, top_ks, top_ps, model.config.vocab_size, model.device, min_ps)
+        penalize = self._penalizer()
         draws = self._send([reply.draws(steps) for reply in running])  # (B, steps)
         forced = self._send([reply.forced(steps) for reply in running])
         tokens = self._send([reply.tokens[-1:] for reply in running])  # (B, 1)
@@ -127,10 +148,13 @@ class Scheduler:
         made, seen = [], []
         for step in range(steps):
             if self.fixed:
-                logits = self.fixed(tokens, self._send([length + step for length in lengths]))
+                logits = self._fixed_step(self.fixed, tokens, [length + step for length in lengths])
             else:
                 logits = model(tokens, self.engine.kernels, view)[:, 0]
-            tokens = forced[:, step].where(forced[:, step] != FREE, sample(logits, draws[:, step]))[:, None]
+            sampled = sample(penalize(logits) if penalize else logits, draws[:, step])
+            tokens = forced[:, step].where(forced[:, step] != FREE, sampled)[:, None]
+            if penalize:
+                penalize.count(tokens)
             made.append(tokens)
             seen.append(logits)
         bursts = torch.cat(made, dim=1)  # (B, steps)
@@ -140,15 +164,31 @@ class Scheduler:
                 odds = odds_of(torch.stack([logits[row] for logits in seen]), bursts[row], reply.request.alternatives)
             yield from reply.accept(burst, odds)
 
+    def _fixed_step(self, step: FixedStep, tokens: Tensor, lengths: list[int]) -> Tensor:
+        if not self.prefilling:
+            return step(tokens, self._send(lengths))
+        # This step writes to every row. In the half-read prompt's row it must write past what is there.
+        return step(F.pad(tokens, (0, 0, 0, 1)), self._send([*lengths, self.prefilling.prefilled]))[:-1]
+
+    def _penalizer(self) -> Penalizer | None:
+        if not any(reply.request.penalties for reply in self.running):
+            return None
+        penalties = [reply.request.penalties or Penalties() for reply in self.running]
+        prompts = [reply.request.prompt for reply in self.running]
+        replies = [reply.tokens[len(reply.request.prompt) :] for reply in self.running]
+        return Penalizer(penalties, prompts, replies, self.model.config.vocab_size, self.model.device)
+
     def _retire(self) -> None:
         """Move the last row into each gap, so that the live rows stay one slice of the cache."""
-        running = self.running
+        running, before = self.running, len(self.running)
         for row in reversed(range(len(running))):
             if not running[row].left:
                 last = running.pop()
                 if row < len(running):
                     self.cache.copy_row(len(running), row, len(last.tokens))
                     running[row] = last
+        if self.prefilling and len(running) < before:
+            self.cache.copy_row(before, len(running), self.prefilling.prefilled)
 
     def _send(self, values: list[Any]) -> Tensor:
         return torch.tensor(values).to(self.model.device, non_blocking=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nanochat.inference.penalties import Penalties
 from nanochat.inference.sampling import Odds
 from nanochat.inference.tools import ToolWatcher
 from nanochat.tokenizer.bpe import Tokenizer
@@ -22,6 +23,9 @@ class Request:
     seed: int = 0
     top_p: float = 1.0
     alternatives: int | None = None  # give each token's odds, with so many of the likeliest tokens
+    min_p: float = 0.0
+    penalties: Penalties | None = None
+    score_prompt: bool = False  # give the log-probabilities of the prompt's tokens too
 
 
 class Token(NamedTuple):
@@ -30,6 +34,7 @@ class Token(NamedTuple):
     forced: bool  # written by the calculator, not the model
     last: bool
     odds: Odds | None
+    prompt_logprobs: Sequence[Odds] = ()  # with `score_prompt`: of each token of the prompt but its first
 
 
 class Reply:
@@ -38,6 +43,8 @@ class Reply:
     def __init__(self, number: int, request: Request, tokenizer: Tokenizer) -> None:
         self.number, self.request, self.tokens = number, request, list(request.prompt)
         self.left = request.max_tokens
+        self.prefilled = 0  # how many of the prompt's tokens the cache holds
+        self.prompt_logprobs: list[Odds] = []
         self._random, self._draws = random.Random(request.seed), deque[float]()
         self._tools, self._forced = ToolWatcher(tokenizer), deque[int]()
         self._endings = tokenizer.assistant_end, tokenizer.bos
@@ -59,7 +66,7 @@ class Reply:
             self._draws.popleft()
             self.tokens.append(token)
             self.left = 0 if token in self._endings else self.left - 1
-            yield Token(self.number, token, forced, not self.left, its_odds)
+            yield Token(self.number, token, forced, not self.left, its_odds, self.prompt_logprobs)
             result = self._tools.push(token)
             self._forced.extend(result)
             if result or not self.left:

@@ -1,6 +1,7 @@
 """From logits to a token. Each row has its own settings and its own random number, so what a sequence
 samples does not depend on which others share its batch. Read `plain_sample` first: it is the twin of `Sampler`."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor
 
 
-def plain_sample(logits: Tensor, temperature: float, top_k: int | None, top_p: float, draw: float) -> int:
+def plain_sample(
+    logits: Tensor, temperature: float, top_k: int | None, top_p: float, draw: float, min_p: float = 0
+) -> int:
     """One row's (V,) logits, and a draw that is uniform in [0, 1)."""
     if temperature == 0:
         return int(logits.argmax())
     best, tokens = (logits / temperature).topk(top_k or len(logits))
     enough = int((best.softmax(dim=0).cumsum(dim=0) < top_p).sum()) + 1  # the fewest that make up top_p
+    enough = min(enough, int(((best - best[0]).exp() >= min_p).sum()))  # none far less likely than the best
     chances = torch.zeros_like(logits)
     chances[tokens[:enough]] = best[:enough].softmax(dim=0)
     return int((chances.cumsum(dim=0) <= draw).sum())
@@ -27,6 +31,7 @@ class Sampler:
         top_ps: list[float],
         vocab_size: int,
         device: torch.device,
+        min_ps: Sequence[float] = (),
     ) -> None:
         """An entry for each row. Temperature 0 takes the likeliest token."""
         limits = [min(vocab_size, k or vocab_size) if t else 1 for t, k in zip(temperatures, top_ks, strict=True)]
@@ -35,6 +40,7 @@ class Sampler:
         self.ranked = max(compress(limits, cut), default=0)  # sorting is slow, so only as far as a cut needs
         settings = torch.tensor([temperatures, limits, top_ps, cut], dtype=torch.float32).to(device, non_blocking=True)
         self.temperatures, self.limits, self.top_ps, self.cut = settings[:, :, None]  # (B, 1) each
+        self.min_ps = torch.tensor(min_ps)[:, None].to(device, non_blocking=True) if any(min_ps) else None
 
     def __call__(self, logits: Tensor, draws: Tensor) -> Tensor:
         """(B, V) logits and (B,) draws, uniform in [0, 1) -> (B,) tokens."""
@@ -44,6 +50,8 @@ class Sampler:
         weights = ((logits - highest) / self.temperatures.clamp(min=1e-6)).exp()
         if self.ranked:
             weights = weights * (weights >= self._lightest_kept(weights))
+        if self.min_ps is not None:
+            weights = weights * (weights >= self.min_ps)  # the likeliest token weighs 1
         # Lay the weights end to end, and see on which one the draw falls.
         ends = weights.cumsum(dim=1)
         drawn = (ends <= draws[:, None].clamp(max=1 - 2**-20) * ends[:, -1:]).sum(dim=1, keepdim=True)

@@ -15,14 +15,11 @@ from starlette.types import Receive, Scope, Send
 from nanochat.serve.guard import Guard
 from nanochat.serve.job import ChatJob, Job, Json, TextJob
 from nanochat.serve.protocol import MAX_BODY_BYTES, MODEL_NAME, ApiError
+from nanochat.serve.tokenizer_routes import tokenizer_routes
 from nanochat.serve.worker import Worker
 
 BODY_SECONDS = 60
-PAGE = {
-    "/": ("page.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {
     # The browser loads nothing from elsewhere, and refuses to make HTML of a string even if our script asks it to.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -42,6 +39,8 @@ GONE = 400, "The client has left."  # which nobody will read
 def make_app(worker: Worker, guard: Guard) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from another host
     api = APIRouter(prefix="/v1", dependencies=[Depends(guard.check)])
+    folder = files("nanochat.serve") / "page"
+    page_files = {f"/{file.name}": file for file in folder.iterdir()} | {"/": folder / "index.html"}
     model = {"id": MODEL_NAME, "object": "model", "created": int(time.time()), "owned_by": "you"}
 
     async def answer(kind: type[ChatJob | TextJob], request: Request) -> Response:
@@ -72,8 +71,8 @@ def make_app(worker: Worker, guard: Guard) -> FastAPI:
         return as_json({"status": "ok", **worker.load(), "failed_steps": worker.failed_steps, "limits": limits})
 
     async def page(request: Request) -> Response:
-        name, kind = PAGE[request.scope["path"]]
-        return Response(files("nanochat.serve").joinpath(name).read_bytes(), headers=PAGE_HEADERS, media_type=kind)
+        file = page_files[request.scope["path"]]
+        return Response(file.read_bytes(), headers=PAGE_HEADERS, media_type=PAGE_TYPES[file.name.rpartition(".")[2]])
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
@@ -90,7 +89,8 @@ def make_app(worker: Worker, guard: Guard) -> FastAPI:
         return as_error(ApiError(500, "The server failed. Its log has the cause."))
 
     app.include_router(api)
-    for path in PAGE:
+    app.include_router(tokenizer_routes(worker.tokenizer, read_body), dependencies=[Depends(guard.check)])
+    for path in page_files:
         app.add_api_route(path, page, methods=["GET", "HEAD"])
     return app
 

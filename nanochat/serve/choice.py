@@ -4,10 +4,13 @@ Text that may be the start of a stop string waits until we know, since what was 
 """
 
 import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nanochat.inference.dialogue import Readable
 from nanochat.inference.reply import Request, Token
+from nanochat.inference.sampling import Odds
 from nanochat.tokenizer.bpe import Tokenizer
 
 
@@ -22,9 +25,11 @@ class Piece(NamedTuple):
 class Choice:
     def __init__(self, tokenizer: Tokenizer, request: Request, stops: list[str], news: asyncio.Event) -> None:
         """`news` is set whenever there is something to take. A request's choices share it."""
-        self.request, self.news = request, news
+        self._only_scores = request.score_prompt and not request.max_tokens  # the scores come with a first token
+        self.request, self.news = replace(request, max_tokens=1) if self._only_scores else request, news
+        self.prompt_logprobs: Sequence[Odds] = ()
         self.count = 0  # of tokens made, the one that ends the reply among them
-        self.finish_reason = None if request.max_tokens else "length"
+        self.finish_reason = None if self.request.max_tokens else "length"
         self.error: tuple[int, str] | None = None
         self._stops, self._endings = [stop for stop in stops if stop], (tokenizer.assistant_end, tokenizer.bos)
         self._reader, self._offset = Readable(tokenizer), 0
@@ -43,8 +48,12 @@ class Choice:
     def push(self, token: Token) -> None:
         if self.over:  # the engine learns of a stop string a step late
             return
+        self.prompt_logprobs = token.prompt_logprobs
+        if self._only_scores:
+            self.finish_reason = "length"
+            return self.news.set()
         self.count += 1
-        if token.odds and token.id not in self._endings:
+        if token.odds and (token.id not in self._endings or self.request.score_prompt):  # scorers drop the last
             self._tokens.append((self._offset, token))
         new = self._reader.push(token.id) + (self._reader.closing if token.last else "")
         self._offset += len(new)

@@ -5,14 +5,17 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
+from nanochat.inference.penalties import Penalties
 from nanochat.inference.reply import Request, Token
+from nanochat.inference.sampling import Odds
 from nanochat.serve.choice import Choice, Piece
 from nanochat.serve.prompts import chat_prompt, text_prompt
 from nanochat.serve.protocol import MAX_CHOICES, MODEL_NAME, ApiError, Ask, ChatAsk, TextAsk
-from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.tokenizer.bpe import TextStream, Tokenizer
 
 Json = dict[str, Any]
 TEXT_TOKENS = 16  # OpenAI's default length for a plain completion
@@ -25,12 +28,10 @@ class Limits:
     max_prompt_tokens: int
     max_tokens: int
     context: int  # the model's own
+    prefill_tokens: int | None = None  # read between two decoding steps; by default as suits the device
 
-    def reply_length(self, wanted: int | None, default: int, param: str) -> int:
-        if wanted is not None and wanted > self.max_tokens:
-            message = f"`{param}` can be at most {self.max_tokens}. Ask for fewer, or raise the server's --max-tokens."
-            raise ApiError(400, message, param)
-        return min(default, self.max_tokens) if wanted is None else wanted
+    def reply_length(self, wanted: int | None, default: int) -> int:
+        return min(default if wanted is None else wanted, self.max_tokens)
 
     def check(self, prompts: list[list[int]], n: int, param: str) -> None:
         longest, most = max(map(len, prompts)), min(MAX_CHOICES, self.rows + self.queue)
@@ -53,9 +54,11 @@ class Job(ABC):
         seed = secrets.randbits(64) if ask.seed is None else ask.seed % 2**64
         seeds = [seed + sample * 2**64 for sample in range(ask.n)]  # no other seed shares one of these
         top_k = ask.top_k if ask.top_k > 0 else None
-        requests = [
-            Request(p, length, ask.temperature, top_k, s, ask.top_p, alternatives) for p in prompts for s in seeds
-        ]
+        penalties = Penalties(ask.frequency_penalty, ask.presence_penalty, ask.repetition_penalty)
+        request = Request([], length, ask.temperature, top_k, 0, ask.top_p, alternatives, ask.min_p)
+        request = replace(request, penalties=None if penalties == Penalties() else penalties)
+        self.scores_prompt = isinstance(ask, TextAsk) and ask.echo and alternatives is not None
+        requests = [replace(request, prompt=p, seed=s, score_prompt=self.scores_prompt) for p in prompts for s in seeds]
         self.choices = [Choice(tokenizer, request, ask.stop, self.news) for request in requests]
         self.scored = alternatives is not None
 
@@ -94,6 +97,8 @@ class Job(ABC):
         """All that is ready each time, so that a slow client gets fewer and longer chunks."""
         head = self.head | ({"usage": None} if self.ask.stream_options.include_usage else {})
         unfinished = dict(enumerate(self.choices))
+        while self.scores_prompt and not all(choice.count or choice.finish_reason for choice in self.choices):
+            await self._wait()  # the opening chunk holds the prompt's log-probabilities
         yield [head | {"choices": [self.entry(index, Piece("", [], None), first=True)]} for index in unfinished]
         self.news.set()
         while unfinished:
@@ -118,8 +123,7 @@ def head_of(prefix: str, kind: str) -> Json:
 class ChatJob(Job):
     def __init__(self, tokenizer: Tokenizer, limits: Limits, body: bytes) -> None:
         ask = ChatAsk.parse(body)
-        param = "max_completion_tokens" if ask.max_completion_tokens else "max_tokens"
-        length = limits.reply_length(getattr(ask, param), limits.max_tokens, param)
+        length = limits.reply_length(ask.max_completion_tokens or ask.max_tokens, limits.max_tokens)
         room = min(limits.max_prompt_tokens, limits.context - min(length, limits.context // 4))  # as in `Dialogue`
         prompt, forgotten = chat_prompt(tokenizer, ask.messages, room)
         limits.check([prompt], ask.n, "messages")
@@ -151,24 +155,34 @@ class ChatJob(Job):
 class TextJob(Job):
     def __init__(self, tokenizer: Tokenizer, limits: Limits, body: bytes) -> None:
         ask = TextAsk.parse(body)
-        length = limits.reply_length(ask.max_tokens, TEXT_TOKENS, "max_tokens")
+        length = limits.reply_length(ask.max_tokens, TEXT_TOKENS)
         prompts = [text_prompt(tokenizer, prompt) for prompt in ask.prompt]
         limits.check(prompts, ask.n, "prompt")
         super().__init__(tokenizer, ask, prompts, length, ask.logprobs)
         self.head, self.echo = head_of("cmpl", "text_completion"), ask.echo
         self.texts = [tokenizer.decode(prompt[1:]) for prompt in prompts]
+        self.sent_bos = [isinstance(prompt, list) and prompt[:1] == [tokenizer.bos] for prompt in ask.prompt]
 
     def describe(self, index: int, piece: Piece, first: bool) -> Json:
         prompt, logprobs = self.texts[index // self.ask.n], None
-        if piece.tokens or (self.scored and not self.ask.stream):
-            odds = [(token.id, token.odds) for _, token in piece.tokens if token.odds]
+        scored = self._scored_prompt(index) if first and self.scores_prompt else []
+        scored += [(len(prompt) + offset, token.id, token.odds) for offset, token in piece.tokens]
+        if scored or (self.scored and not self.ask.stream):
             logprobs = {
-                "tokens": [self.name_of(token) for token, _ in odds],
-                "token_logprobs": [its.chosen for _, its in odds],
+                "tokens": [self.name_of(token) for _, token, _ in scored],
+                "token_logprobs": [its and its.chosen for _, _, its in scored],
                 "top_logprobs": [
-                    {self.name_of(other): value for other, value in [*its.likeliest, (token, its.chosen)]}
-                    for token, its in odds
+                    its and {self.name_of(other): value for other, value in [*its.likeliest, (token, its.chosen)]}
+                    for _, token, its in scored
                 ],
-                "text_offset": [len(prompt) + offset for offset, _ in piece.tokens],
+                "text_offset": [offset for offset, _, _ in scored],
             }
         return {"text": prompt + piece.text if first and self.echo else piece.text, "logprobs": logprobs}
+
+    def _scored_prompt(self, index: int) -> list[tuple[int, int, Odds | None]]:
+        """Offset, token and log-probabilities for exactly the tokens that were sent, since clients count on that."""
+        choice, text = self.choices[index], TextStream(self.tokenizer)
+        bos, *tokens = choice.request.prompt
+        offsets = accumulate((len(text.push(token)) for token in tokens), initial=0)
+        opening = [(0, bos, None)] if self.sent_bos[index // self.ask.n] else []
+        return [*opening, *zip(offsets, tokens, choice.prompt_logprobs, strict=False)]

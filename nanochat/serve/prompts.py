@@ -20,12 +20,11 @@ def joined(messages: list[ChatMessage]) -> str:
 
 def chat_prompt(tokenizer: Tokenizer, messages: list[ChatMessage], room: int) -> tuple[list[int], int]:
     """The prompt, and how many of the oldest messages were forgotten to fit it into `room` tokens.
-    The opening system messages and the last question always stay."""
-    if messages[-1].role == "assistant":
-        raise ApiError(400, "The last message is the assistant's own. End with one for it to answer.", "messages")
+    The opening system messages and the last question always stay. A last reply is left open, to be continued."""
     system = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
     # Neighbours from one side become one turn, and a later system message counts as the user's.
     turns = [list(run) for _, run in groupby(messages[len(system) :], lambda message: message.role == "assistant")]
+    begun = reply_parts(joined(turns.pop())) if messages[-1].role == "assistant" else None
     if len(turns) % 2 == 0:  # the assistant opened with a greeting, or there are only system messages
         turns.insert(0, [])
 
@@ -34,6 +33,8 @@ def chat_prompt(tokenizer: Tokenizer, messages: list[ChatMessage], room: int) ->
         for reply, question in zip(turns[first + 1 :: 2], turns[first + 2 :: 2], strict=True):
             conversation.append({"role": "assistant", "content": reply_parts(joined(reply))})
             conversation.append({"role": "user", "content": joined(question)})
+        if begun:
+            return render(tokenizer, [*conversation, {"role": "assistant", "content": begun}])[0][:-1]
         return render(tokenizer, conversation)[0]
 
     # Each exchange adds at least four special tokens, which bounds the search. Then halve it.

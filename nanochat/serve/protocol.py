@@ -1,13 +1,14 @@
 """What a client may ask, as OpenAI's specification has it, and how we refuse.
 
 Clients send far more than we can do. A parameter that would not change the reply (`user`, `store`, or one that we
-have never heard of) is ignored. One that would, such as `tools`, is refused: nobody should be misled in silence.
+have never heard of) is ignored. One that would, such as `logit_bias`, is refused: nobody should be misled
+in silence. `tools` only offers calls, so a reply in text is valid unless `tool_choice` demands one.
 """
 
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 MODEL_NAME = "nanochat"
 MAX_BODY_BYTES = 2**20
@@ -15,14 +16,8 @@ MAX_CHOICES = 128
 
 # What we cannot do, and the values that ask for nothing.
 UNSUPPORTED: dict[str, list[Any]] = {
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "min_p": [0],
     "logit_bias": [{}],
-    "tools": [[]],
     "tool_choice": ["none", "auto"],
-    "functions": [[]],
     "function_call": ["none", "auto"],
     "tool_calls": [[]],
     "response_format": [{"type": "text"}],
@@ -67,12 +62,24 @@ class Fields(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError("it should be a JSON object")
         fields = {name: value for name, value in fields.items() if value is not None}  # null asks for the default
-        if fields.get("tool_choice") == "none":
-            fields.pop("tools", None)
         for name, harmless in UNSUPPORTED.items():
             if name in fields and fields[name] not in harmless:
                 raise ApiError(400, f"This server has no `{name}`. Leave it out.", name, "unsupported_parameter")
         return fields
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])[1:]
+            reason = first["msg"].removeprefix("Value error, ")
+            raise ApiError(400, f"Invalid {f'`{param}`' if param else 'body'}: {reason}.", param or None) from None
 
 
 class TextPart(Fields):
@@ -102,25 +109,17 @@ class Ask(Fields):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)  # not OpenAI's. Clients write "all" as 0 or as -1
+    min_p: float = Field(0.0, ge=0, le=1)  # nor is this, nor the last penalty, which llama.cpp calls `repeat_penalty`
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(
+        1.0, ge=0.1, le=10, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     seed: int | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: Annotated[list[Text], BeforeValidator(as_list), Field(max_length=4)] = []
+    stop: Annotated[list[Text], BeforeValidator(as_list), Field(max_length=32)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            fields = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])[1:]
-            reason = first["msg"].removeprefix("Value error, ")
-            raise ApiError(400, f"Invalid {f'`{param}`' if param else 'body'}: {reason}.", param or None) from None
 
 
 class ChatAsk(Ask):
@@ -147,6 +146,4 @@ class TextAsk(Ask):
     def is_consistent(self) -> Self:
         if self.best_of not in (1, self.n):
             raise ApiError(400, "This server has no `best_of`. Use `n`.", "best_of", "unsupported_parameter")
-        if self.echo and self.logprobs is not None:
-            raise ApiError(400, "A prompt's tokens get no `logprobs`. Leave out `echo`.", "echo")
         return self

@@ -27,15 +27,17 @@ class Worker:
         self._thread = ThreadPoolExecutor(1, "engine")
         if engine.model.device.type == "cuda":  # each thread has its own current device
             self._thread.submit(torch.cuda.set_device, engine.model.device).result()
+        piece = limits.prefill_tokens or (128 if engine.model.device.type == "cpu" else 2048)
         capacity = limits.max_prompt_tokens + limits.max_tokens
-        self._scheduler = self._thread.submit(Scheduler, engine, limits.rows, capacity).result()
+        self._scheduler = self._thread.submit(Scheduler, engine, limits.rows, capacity, piece).result()
         self._numbered: dict[int, Choice] = {}  # those in the scheduler; the thread's, like it
         self._choices: list[Choice] = []  # all that may be unfinished
         self._new: list[Choice] = []  # those that the scheduler has yet to hear of
         self._wake, self._closed = asyncio.Event(), False
 
     def load(self) -> dict[str, int]:
-        return {"running": len(self._scheduler.running), "waiting": len(self._scheduler.waiting) + len(self._new)}
+        running = len(self._scheduler.running) + bool(self._scheduler.prefilling)
+        return {"running": running, "waiting": len(self._scheduler.waiting) + len(self._new)}
 
     def submit(self, choices: list[Choice]) -> None:
         if self._closed:
@@ -87,6 +89,7 @@ class Worker:
     def _empty_rows(self) -> list[Choice]:
         """After a failure the rows hold who knows what. Returns the choices that were still waiting, and can go on."""
         self._scheduler.running.clear()
+        self._scheduler.prefilling = None
         waiting = {reply.number for reply in self._scheduler.waiting}
         self._numbered = {number: choice for number, choice in self._numbered.items() if number in waiting}
         return list(self._numbered.values())

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from nanochat.inference.dialogue import Dialogue, readable
 from nanochat.inference.engine import Engine, Scheduler, plain_greedy
+from nanochat.inference.penalties import Penalties
 from nanochat.inference.reply import Request
 from nanochat.inference.sampling import Sampler, plain_sample
 from nanochat.model.kernels import make_compiler
@@ -99,6 +100,55 @@ def test_requests_come_and_go_between_steps(model):
         step()
     assert heard[1] == heard[3] == list(zip(plain_greedy(model, [9, 8], 6), [False] * 5 + [True], strict=True))
     assert len(heard[0]) == 2 and not heard[2]
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_prompts_are_fed_in_pieces_between_the_tokens_of_a_running_reply(model, fixed_shapes):
+    scheduler = Scheduler(Engine(model, BYTES, FAST, fixed_shapes=fixed_shapes), rows=4, capacity=120, piece=8)
+    requests = [Request([1], 40), Request([2], 3), *(Request(list(range(n, n + 90)), 9) for n in (3, 50))]
+    for request in requests:
+        scheduler.add(request)
+    steps = []
+    while scheduler.busy:
+        steps.append(scheduler.step())
+    for number, request in enumerate(requests):  # the second ends early, which moves a half-read prompt's row
+        made = [token.id for step in steps for token in step if token.request == number]
+        assert made == plain_greedy(model, request.prompt, request.max_tokens)
+    assert all(step[0].request == 0 for step in steps[:40])
+    assert next(index for index, step in enumerate(steps) if any(token.request == 2 for token in step)) == 11
+
+
+@pytest.mark.parametrize("burst", [1, 5])
+def test_penalties_follow_their_definitions(model, burst):
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    def plain(penalties):
+        tokens = [1, 2, 3]
+        for _ in range(30):
+            ids = torch.tensor([tokens])
+            logits = RepetitionPenaltyLogitsProcessor(penalties.repetition)(ids, model(ids)[:, -1].detach())[0]
+            for token, count in Counter(tokens[3:]).items():
+                logits[token] -= count * penalties.frequency + penalties.presence
+            tokens.append(int(logits.argmax()))
+        return tokens[3:]
+
+    rows = [
+        Penalties(),
+        Penalties(frequency=-0.3),
+        Penalties(presence=-2),
+        Penalties(repetition=0.5),
+        Penalties(1, 1, 2.0),
+    ]
+    engine = Engine(model, BYTES, FAST)
+    engine.burst = burst
+    replies = engine.generate([Request([1, 2, 3], 30, penalties=row) for row in rows])
+    assert replies == [plain(row) for row in rows] and len(set(map(tuple, replies))) >= 4
+
+
+def test_min_p_drops_tokens_far_less_likely_than_the_best():
+    logits, draws = torch.tensor([1.0, 4, 2, 3]).log(), [(i + 0.5) / 70 for i in range(70)]
+    drawn = Sampler([1.0] * 70, [None] * 70, [1.0] * 70, 4, CPU, [0.6] * 70)(logits.expand(70, 4), torch.tensor(draws))
+    assert drawn.tolist() == [plain_sample(logits, 1, None, 1, draw, 0.6) for draw in draws] == [1] * 40 + [3] * 30
 
 
 @pytest.mark.parametrize("burst", [1, 4])

@@ -17,7 +17,7 @@ from nanochat.inference.engine import Engine, plain_greedy
 from nanochat.inference.reply import Request, Token
 from nanochat.serve.choice import Choice
 from tests.models import FAST, random_model
-from tests.serve.servers import BYTES, serving, until
+from tests.serve.servers import BYTES, Parrot, serving, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
@@ -30,7 +30,7 @@ def babbler():
     model = random_model(vocab_size=BYTES.vocab_size, context=64)
     logits, unwanted = model.logits, 100.0 * (torch.arange(BYTES.vocab_size) >= 128)
     model.logits = lambda hidden: logits(hidden) - unwanted
-    with serving(Engine(model, BYTES, FAST), rows=32, queue=0) as served:
+    with serving(Engine(model, BYTES, FAST), rows=32, queue=0, prefill_tokens=4096) as served:
         yield served
 
 
@@ -213,11 +213,51 @@ def test_logprobs_are_the_models_own(babbler):
         assert top == pytest.approx({chr(t): float(row[t]) for t in [*row.topk(3).indices.tolist(), token]}, abs=1e-4)
 
 
+@pytest.mark.parametrize("length", [0, 2])
+def test_echo_scores_exactly_the_tokens_that_were_sent(babbler, length):
+    ask = {"model": "x", "max_tokens": length, "logprobs": 1, "echo": True, "temperature": 0, "n": 2}
+    text, ids = (babbler.client.completions.create(prompt=p, **ask).choices[1] for p in ("abc", [BYTES.bos, *b"abc"]))
+    tokens = torch.tensor([BYTES.bos, *text.text.encode()])
+    truth = babbler.engine.model(tokens[None, :-1])[0].log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+    assert len(truth) == 3 + length and text.logprobs.token_logprobs == pytest.approx(truth, abs=1e-4)
+    assert text.logprobs.text_offset == list(range(3 + length)) and text.finish_reason == "length"
+    assert ids.logprobs.token_logprobs == pytest.approx([None, *truth], abs=1e-4)
+    chunks = [chunk.choices[0] for chunk in babbler.client.completions.create(prompt="abc", stream=True, **ask)]
+    assert [t for c in chunks if c.logprobs and c.index == 0 for t in c.logprobs.tokens] == text.logprobs.tokens
+
+
+def test_the_penalties_and_min_p_reach_the_sampler(babbler):
+    def text(temperature=0, **options):
+        return babbler.say("a", max_tokens=60, temperature=temperature, extra_body=options)
+
+    for name, value in {
+        "frequency_penalty": 2,
+        "presence_penalty": 2,
+        "repetition_penalty": 9,
+        "repeat_penalty": 9,
+    }.items():
+        assert len(set(text(**{name: value}))) > len(set(text()))
+    assert text(2, min_p=1) == text()
+
+
+def test_too_many_tokens_are_shortened_to_the_limit():
+    with serving(Parrot(), max_tokens=3) as served:
+        for name in ("max_tokens", "max_completion_tokens"):
+            (choice,) = served.chat("hello", **{name: 10**30}).choices
+            assert (choice.message.content, choice.finish_reason) == ("hel", "length")
+
+
+def test_a_reply_that_the_assistant_began_is_continued(parrot):
+    assert parrot.say(messages(("user", "hello there"), ("assistant", "hello"))) == " there"
+    assert parrot.say(messages(("user", "[1+1]. So"), ("assistant", "<<1+1=2>>."))) == " So"
+    assert parrot.say(messages(("user", "hi"), ("assistant", ""))) == "hi"
+
+
 def test_nulls_and_harmless_parameters_are_ignored(parrot):
     nulls = dict.fromkeys(["temperature", "stop", "n", "seed", "max_tokens", "stream", "tools", "stream_options"])
     idle = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "tool_choice": "auto"}
     assert parrot.say("hi", user="u", store=True, extra_body=nulls | idle | {"next_year": [1]}) == "hi"
-    assert parrot.say("hi", tools=[{"type": "function", "function": {"name": "f"}}], tool_choice="none") == "hi"
+    assert parrot.say("hi", tools=[{"type": "function", "function": {"name": "f"}}]) == "hi"  # as Open WebUI sends
 
 
 @pytest.mark.parametrize(
@@ -229,24 +269,22 @@ def test_nulls_and_harmless_parameters_are_ignored(parrot):
         ({"messages": messages(("user", None))}, "messages[0]"),
         ({"messages": messages(("tool", "1"))}, "messages[0].role"),
         ({"messages": messages(("user", [{"type": "image_url", "image_url": {}}]))}, "messages[0].content[0].type"),
-        ({"messages": messages(("user", "a"), ("assistant", "b"))}, "messages"),
         ({"messages": [*HI, {"role": "assistant", "tool_calls": [{}]}, *HI]}, "tool_calls"),
         ({"messages": messages(("user", "x" * 1021))}, "messages"),
-        ({"max_tokens": 1025}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
-        ({"max_completion_tokens": 10**30}, "max_completion_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"temperature": 10**400}, "temperature"),
         ({"top_p": 1.1}, "top_p"),
         ({"n": 13}, "n"),
-        ({"stop": list("abcde")}, "stop"),
+        ({"stop": ["a"] * 33}, "stop"),
         ({"stop": [1]}, "stop[0]"),
         ({"stream": "yes"}, "stream"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"presence_penalty": 0.5}, "presence_penalty"),
+        ({"tools": [{"type": "function"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [265]}, "prompt"),
@@ -256,7 +294,6 @@ def test_nulls_and_harmless_parameters_are_ignored(parrot):
         ({"prompt": "x" * 1024}, "prompt"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
-        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
     ],
 )
 def test_a_bad_parameter_is_named(parrot, fields, param):

@@ -1,6 +1,7 @@
 """The chat page in a real Chromium, against the real server."""
 
 import shutil
+import threading
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -136,11 +137,13 @@ def test_a_phone_has_no_sideways_scroll_and_the_theme_follows_the_system(page):
 def test_the_page_asks_for_the_key_and_explains_failures(page):
     with serving(Parrot(), key="sesame", max_tokens=4, max_prompt_tokens=20) as served:
         page.goto(served.url)
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.type("wrong\n")
+        expect(page.get_by_role("alert")).to_contain_text("key is wrong")
         send(page, "hello")
-        for key, complaint in (("wrong", "needs its API key"), ("sesame", "key is wrong")):
-            expect(page.get_by_role("alert")).to_contain_text(complaint)
-            page.get_by_label("API key").fill(key)
-            page.keyboard.press("Enter")
+        expect(page.locator(".unsent")).to_contain_text("key is needed")
+        page.get_by_label("API key").fill("sesame")
+        page.keyboard.press("Enter")
         expect_chat(page, "hello", "hell")
         expect(page.locator(".speed")).to_contain_text("length limit")
         send(page, "once more")
@@ -148,7 +151,145 @@ def test_the_page_asks_for_the_key_and_explains_failures(page):
         expect_chat(page, "hello", "hell", "once more", "once")
         send(page, "x" * 30)
         expect(page.get_by_role("alert")).to_contain_text("the limit is 20")
+        expect(page.locator("#message")).to_have_value("x" * 30)
+        expect_chat(page, "hello", "hell", "once more", "once")
         send(page, "ok")  # the message that was refused must not spoil the rest of the chat
         expect(page.locator(".reply .text").last).to_have_text("ok")
     press(page, "Regenerate")
     expect(page.get_by_role("alert").last).to_contain_text("cannot be reached")
+    expect(page.locator(".reply .text").last).to_have_text("ok")  # the old reply is back
+
+
+def test_a_reload_keeps_the_chat_the_settings_the_draft_and_earlier_chats(page):
+    send(page, "first")
+    expect_chat(page, "first", "first")
+    press(page, "New chat")
+    send(page, "[6*7]")
+    expect_chat(page, "[6*7]", "6*7 = 42")
+    page.get_by_label("Temperature").fill("2")
+    page.get_by_role("switch").check()
+    page.locator("#message").fill("a draft")
+    press(page, "Chats")
+    expect(page.locator("#chats .title")).to_have_text(["[6*7]", "first"])
+    page.reload()
+    expect_chat(page, "[6*7]", "6*7 = 42")
+    expect(page.locator("#message")).to_have_value("a draft")
+    expect(page.locator(".token.forced").first).to_be_visible()
+    press(page, "Chats")
+    press(page, "first")
+    expect_chat(page, "first", "first")
+
+    page.goto(page.url + "health")
+    page.go_back()
+    expect_chat(page, "first", "first")
+    expect(page.locator("output")).to_have_text("2.0")
+    with page.expect_request("**/completions") as request:
+        send(page, "    indented\n      code")
+    assert request.value.post_data_json["temperature"] == 2
+    assert request.value.post_data_json["messages"][-1]["content"] == "    indented\n      code"
+    page.on("dialog", lambda dialog: dialog.accept())
+    press(page, "Chats")
+    press(page, "Delete")
+    expect(page.locator("#chats .title")).to_have_text(["[6*7]"])
+
+
+def test_double_clicks_act_once(page, parrot):
+    page.locator("#message").fill("so~")
+    page.locator("#send").dblclick()
+    expect(page.locator(".reply .text")).to_contain_text("so..........")
+    page.locator("#message").fill("a draft")
+    page.locator("#stop").dblclick(delay=60)
+    expect(page.locator(".speed")).to_contain_text("stopped")
+    expect(page.locator("#message")).to_have_value("a draft")
+    expect(page.locator(".question")).to_have_count(1)
+
+
+def test_a_failed_call_is_shown_as_failed(page):
+    send(page, "[5/0]The result is 0 [1+1]")
+    expect(page.locator(".call")).to_have_text(["5/0 failed", "1+1 = 2"])
+    expect(page.locator(".reply .text")).to_contain_text("the model's guess")
+
+
+def test_an_unsent_message_is_marked_and_can_be_retried_and_an_edit_undone(page, parrot):
+    page.route("**/completions", lambda route: route.abort(), times=1)
+    send(page, "A")
+    expect(page.get_by_role("alert")).to_contain_text("Not sent. The server cannot be reached")
+    send(page, "B")
+    expect_chat(page, "A", "B", "B")
+    press(page, "Retry")
+    expect_chat(page, "B", "B", "A", "A")
+    assert parrot.engine.prompts[-1].count("<|user_start|>") == 2
+    press(page, "Edit")
+    page.get_by_label("Edit your message").first.fill("C")
+    page.keyboard.press("Enter")
+    expect_chat(page, "C", "C")
+    press(page, "Undo")
+    expect_chat(page, "B", "B", "A", "A")
+
+
+def test_on_a_phone_an_early_tokens_rivals_appear_in_view(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.get_by_role("switch").check()
+    send(page, "some words " * 40)
+    expect(page.locator(".speed")).to_contain_text("440 tokens")
+    page.locator(".token").nth(3).click()
+    expect(page.locator(".odds")).to_be_in_viewport(ratio=0.99)
+    expect(page.locator(".token.selected")).to_be_in_viewport()
+
+
+def test_a_server_that_hangs_in_mid_reply_is_reported(page):
+    engine, released = Parrot(), threading.Event()
+    forward = engine.model.forward
+    engine.model.forward = lambda *inputs: (engine.dots < 3 or released.wait(120)) and forward(*inputs)
+    page.clock.install()
+    with serving(engine) as served:
+        page.goto(served.url)
+        send(page, "~")
+        expect(page.locator(".reply .text")).to_have_text("...")
+        page.clock.fast_forward(16_000)
+        expect(page.locator(".reply .notice")).to_contain_text("busy or stuck")
+        page.clock.fast_forward(45_000)
+        expect(page.get_by_role("alert")).to_contain_text("sent nothing for 60 seconds")
+        expect_chat(page, "~", "...")
+        released.set()
+
+
+MARKDOWN = """# Title
+Some **bold**, *slanted* and `a*b*c`; 2*3*4, 2 * 3 * 4 and snake_case_name.
+
+1. one
+   - inner
+2. two
+
+```python
+  if a < b: **x**
+```
+> quoted
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+[good](https://example.com/a_(b)) [bad](javascript:alert(1)) ![picture](https://example.com/p.png)"""
+
+
+def test_markdown(page):
+    page.evaluate(
+        """async (text) => {
+            const { markdown } = await import("/markdown.js");
+            document.querySelector("#chat").append(...markdown(text, (plain) => [plain]));
+        }""",
+        MARKDOWN,
+    )
+    wanted = {
+        "h3": ["Title"],
+        "strong": ["bold"],
+        "em": ["slanted"],
+        "p code": ["a*b*c"],
+        "ol > li": ["oneinner", "two"],
+    }
+    wanted |= {"li li": ["inner"], "pre": ["  if a < b: **x**"], "blockquote": ["quoted"], "td": ["1", "2"], "img": []}
+    for selector, texts in (wanted | {"a": ["good", "picture"]}).items():
+        assert page.locator(f"#chat {selector}").all_text_contents() == texts
+    send(page, "**so** [6*7]")
+    expect(page.locator(".reply .text :is(strong, .call)")).to_have_text(["so", "6*7 = 42"])

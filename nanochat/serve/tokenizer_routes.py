@@ -1,0 +1,43 @@
+"""The tokenizer over HTTP, at vLLM's routes. With these, lm-evaluation-harness needs no copy of it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter, Request
+
+from nanochat.serve.prompts import text_prompt
+from nanochat.serve.protocol import Fields, Text
+from nanochat.tokenizer.bpe import Tokenizer
+
+
+class TokenizeAsk(Fields):
+    prompt: Text
+    add_special_tokens: bool = True
+
+
+class DetokenizeAsk(Fields):
+    tokens: list[int]
+
+
+def tokenizer_routes(tokenizer: Tokenizer, read_body: Callable[[Request], Awaitable[bytes]]) -> APIRouter:
+    routes, bos = APIRouter(), tokenizer.decode([tokenizer.bos])
+
+    @routes.get("/tokenizer_info")
+    async def info() -> dict[str, str]:
+        return {"bos_token": bos, "eos_token": bos}  # a document ends where the next begins
+
+    @routes.post("/tokenize")
+    async def tokenize(request: Request) -> dict[str, list[int] | int]:
+        ask = TokenizeAsk.parse(await read_body(request))
+        if ask.prompt == bos:  # how a client learns its id. Within other text it is ordinary text
+            return {"tokens": [tokenizer.bos], "count": 1}
+        tokens = (await asyncio.to_thread(text_prompt, tokenizer, ask.prompt))[0 if ask.add_special_tokens else 1 :]
+        return {"tokens": tokens, "count": len(tokens)}
+
+    @routes.post("/detokenize")
+    async def detokenize(request: Request) -> dict[str, str]:
+        tokens = DetokenizeAsk.parse(await read_body(request)).tokens
+        text_prompt(tokenizer, tokens)  # refuses unknown ids
+        return {"prompt": tokenizer.decode(tokens)}
+
+    return routes
