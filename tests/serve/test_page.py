@@ -147,7 +147,7 @@ def test_the_page_asks_for_the_key_and_explains_failures(page):
         expect_chat(page, "hello", "hell")
         expect(page.locator(".speed")).to_contain_text("length limit")
         send(page, "once more")
-        expect(page.locator(".notice").last).to_contain_text("unread: 2")
+        expect(page.locator(".reply .notice").last).to_contain_text("unread: 2")
         expect_chat(page, "hello", "hell", "once more", "once")
         send(page, "x" * 30)
         expect(page.get_by_role("alert")).to_contain_text("the limit is 20")
