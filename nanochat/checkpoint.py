@@ -3,7 +3,7 @@
 It stands alone, so it can be copied anywhere and outlives a retrained tokenizer. Nothing in it is a pickle.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,8 @@ def save_model(
         tokenizer.save(partial)
         save_tensors({name: weight.contiguous() for name, weight in weights.items()}, partial / WEIGHTS)
         name = fingerprint([asdict(config), tokenizer.fingerprint, file_sha256(partial / WEIGHTS)])
-        fields = {"model": asdict(config), "fingerprint": name, "training": training}
-        write_record(partial / "config.json", "model", fields)
+        record = {"model": asdict(config), "fingerprint": name, "training": training}
+        write_record(partial / "config.json", "model", record)
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,14 @@ class ModelFolder:
             remedy = f"Did you mean {path / 'model'}?"
         record = read_record(path / "config.json", "model", remedy)
         try:
+            unknown = sorted(record["model"].keys() - {field.name for field in fields(ModelConfig)})
+            require(
+                not unknown,
+                f"{path / 'config.json'} has a model setting that this code does not know: {', '.join(unknown)}. "
+                "Update nanochat, or open it with the code that trained it.",
+            )
             config, name, training = ModelConfig(**record["model"]), record["fingerprint"], record["training"]
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged ({error!r}). Copy the model again.") from None
         tokenizer = Tokenizer.load(path, "Copy the whole model folder again.")
         require(tokenizer.vocab_size == config.vocab_size, f"The tokenizer in {path} is not this model's own.")

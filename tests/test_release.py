@@ -122,3 +122,10 @@ def test_a_run_keeps_the_dtype_that_it_began_with(out):
         in_process(*command, "--dtype", "bfloat16", "--max-minutes", 1e-9)
     in_process(*command)
     assert len(losses(out / "half")) == 2
+
+
+def test_an_unknown_key_in_a_models_config_is_called_that(out):
+    record = json.loads((path := out / "base/model/config.json").read_text())
+    path.write_text(json.dumps(record | {"model": record["model"] | {"sparkle": True}}))
+    with pytest.raises(UserError, match="does not know: sparkle"):
+        nanochat.load(path.parent)

@@ -10,10 +10,10 @@ LEFT_OUT_OF_ANY = "attention over long contexts, experiments, failed runs, data,
 
 
 def main(settings: PlanSettings) -> None:
-    sheet = make_estimate(settings)
+    estimate = make_estimate(settings)
     if is_main_process():
-        for title, rows in sheet.sections():
+        for title, rows in estimate.sections():
             print_section(title, rows)
-        print(*sheet.remarks, f"Left out: {LEFT_OUT_OF_ANY if settings.params else LEFT_OUT}.", sep="\n")
+        print(*estimate.remarks, f"Left out: {LEFT_OUT_OF_ANY if settings.params else LEFT_OUT}.", sep="\n")
         if settings.json:
-            write_record(settings.json.resolve(), "plan", sheet.record())
+            write_record(settings.json.resolve(), "plan", estimate.record())

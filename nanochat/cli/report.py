@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nanochat.report.cost_breakdown import make_bill
+from nanochat.report.cost_breakdown import break_down_costs
 from nanochat.report.figures import dollars
 from nanochat.report.leaderboard import judge
 from nanochat.report.workspace import read_workspace
@@ -31,7 +31,7 @@ def main(settings: ReportSettings) -> None:
     from nanochat.report.page import render  # matplotlib takes a while
 
     workspace = read_workspace(settings.dir)
-    bill = make_bill(workspace, settings.price)
+    bill = break_down_costs(workspace, settings.price)
     verdicts = [verdict for run in workspace.runs if (verdict := judge(run, bill))]
     page = render(workspace, bill, verdicts)
     try:

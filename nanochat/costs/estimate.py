@@ -30,7 +30,7 @@ def label(key: str) -> str:
 
 
 @dataclass
-class Sheet:
+class Estimate:
     figures: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Input] = field(default_factory=dict)
     working: list[Row] = field(default_factory=list)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanochat.costs.estimate import Input, Sheet
+from nanochat.costs.estimate import Estimate, Input
 from nanochat.costs.job import Job
 from nanochat.costs.prices import load_prices
 from nanochat.costs.units import rounded, span
@@ -39,7 +39,7 @@ class SyntheticRows(Rows):
         return Batch(tokens[:, :-1], tokens[:, 1:], np.ones((len(indices), self.context), dtype=bool))
 
 
-def measure(flags: Any, job: Job, sheet: Sheet) -> None:
+def measure(flags: Any, job: Job, estimate: Estimate) -> None:
     """`flags` are `plan`'s. Each that `pretrain` also has is handed on."""
     shared = {
         field.name: getattr(flags, field.name) for field in fields(PretrainSettings) if hasattr(flags, field.name)
@@ -58,14 +58,14 @@ def measure(flags: Any, job: Job, sheet: Sheet) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     seconds, gpu = timing.step_seconds, recognise_gpu(name)
     reason = f"the mean of {timing.steps_timed} on {world.size} x {name}"
-    sheet.inputs["step_seconds"] = Input(seconds, f"{rounded(seconds)} s", "measured", reason)
+    estimate.inputs["step_seconds"] = Input(seconds, f"{rounded(seconds)} s", "measured", reason)
     if gpu:
         mfu = job.flops / job.horizon.steps / seconds / (world.size * gpu.peak_flops)
-        sheet.inputs["mfu"] = Input(mfu, f"{mfu:.1%}", "measured", f"of the published {gpu.tflops:g} TFLOP/s")
+        estimate.inputs["mfu"] = Input(mfu, f"{mfu:.1%}", "measured", f"of the published {gpu.tflops:g} TFLOP/s")
     hours = job.horizon.steps * seconds / 3600
-    sheet.add("hours", hours, f"steps x a step: {span(hours)}")
-    sheet.add("gpu_hours", hours * world.size, "hours x ranks")
-    sheet.charge(flags.price, load_prices().of(gpu.name) if gpu else [])
-    sheet.add("device_batch_size", trainer.device_batch_size, "rows at once")
+    estimate.add("hours", hours, f"steps x a step: {span(hours)}")
+    estimate.add("gpu_hours", hours * world.size, "hours x ranks")
+    estimate.charge(flags.price, load_prices().of(gpu.name) if gpu else [])
+    estimate.add("device_batch_size", trainer.device_batch_size, "rows at once")
     if peak := peak_memory(device):
-        sheet.add("memory", peak, "measured: the most that a rank held", size)
+        estimate.add("memory", peak, "measured: the most that a rank held", size)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal
 
-from nanochat.costs.estimate import Input, Sheet
+from nanochat.costs.estimate import Estimate, Input
 from nanochat.costs.job import CHARACTERS_A_TOKEN, KEPT_BY_CROPPING, MOST_LAYERS, USUAL_MFU, Job, gpu_hours, make_job
 from nanochat.costs.memory import fitting_memory
 from nanochat.costs.prices import load_prices
@@ -85,20 +85,20 @@ class PlanSettings(DeviceSettings, SizeSettings):
         require_writable(self.json, "--json")
 
 
-def make_estimate(settings: PlanSettings) -> Sheet:
+def make_estimate(settings: PlanSettings) -> Estimate:
     settings.check()
     if settings.params is not None:
-        sheet = any_model(settings)
+        estimate = any_model(settings)
     elif settings.measure:
         from nanochat.costs.measure import measure
 
         settings = with_length(settings)
-        sheet = Sheet()
-        sheet.count(job := job_of(settings))
-        measure(settings, job, sheet)
+        estimate = Estimate()
+        estimate.count(job := job_of(settings))
+        measure(settings, job, estimate)
     else:
-        sheet = our_model(with_length(deepest(settings) if settings.budget else settings))
-    return sheet
+        estimate = our_model(with_length(deepest(settings) if settings.budget else settings))
+    return estimate
 
 
 def job_of(settings: PlanSettings) -> Job:
@@ -115,41 +115,41 @@ def with_length(settings: PlanSettings) -> PlanSettings:
     return replace(settings, num_iterations=max(1, steps))
 
 
-def any_model(settings: PlanSettings) -> Sheet:
+def any_model(settings: PlanSettings) -> Estimate:
     parameters, tokens = read_count(settings.params or "", "--params"), read_count(settings.tokens or "", "--tokens")
     active = parameters if settings.active_params is None else read_count(settings.active_params, "--active-params")
     require(active <= parameters, "--active-params cannot be more than --params.")
-    sheet = Sheet()
-    sheet.add("parameters", round(parameters), "given")
-    sheet.add("active_parameters", round(active), "N: those that each token passes through")
-    sheet.add("tokens", round(tokens), "D")
-    sheet.add("flops", 6 * active * tokens, "6ND: a multiply and an add going forward, twice that going back")
-    rent(settings, sheet, None)
-    return sheet
+    estimate = Estimate()
+    estimate.add("parameters", round(parameters), "given")
+    estimate.add("active_parameters", round(active), "N: those that each token passes through")
+    estimate.add("tokens", round(tokens), "D")
+    estimate.add("flops", 6 * active * tokens, "6ND: a multiply and an add going forward, twice that going back")
+    rent(settings, estimate, None)
+    return estimate
 
 
-def our_model(settings: PlanSettings) -> Sheet:
-    job, sheet = job_of(settings), Sheet()
-    sheet.count(job)
-    gpu, gpus = rent(settings, sheet, job)
+def our_model(settings: PlanSettings) -> Estimate:
+    job, estimate = job_of(settings), Estimate()
+    estimate.count(job)
+    gpu, gpus = rent(settings, estimate, job)
     fp8 = job.fp8 and gpu.fp8
     memory = fitting_memory(job, gpus, gpu.memory_bytes, fp8, settings.device_batch_size)
-    sheet.add("device_batch_size", memory.rows, f"rows at once, compiled, in {'fp8' if fp8 else 'bf16'}")
+    estimate.add("device_batch_size", memory.rows, f"rows at once, compiled, in {'fp8' if fp8 else 'bf16'}")
     parts = f"{size(memory.resident)} of weights, gradients and optimizer, {size(memory.step)} for a micro-batch"
-    sheet.add("memory", memory.total, f"estimated, of a GPU's {size(gpu.memory_bytes)}: {parts}", size)
-    sheet.figures["fits"] = memory.fits(gpu.memory_bytes)
-    if not sheet.figures["fits"]:
+    estimate.add("memory", memory.total, f"estimated, of a GPU's {size(gpu.memory_bytes)}: {parts}", size)
+    estimate.figures["fits"] = memory.fits(gpu.memory_bytes)
+    if not estimate.figures["fits"]:
         lower = "--device-batch-size" if memory.rows > 1 else "--depth"
-        sheet.remarks.append(f"By estimate this does not fit the {gpu.name}. Lower {lower}, or take a larger --gpu.")
+        estimate.remarks.append(f"By estimate this does not fit the {gpu.name}. Lower {lower}, or take a larger --gpu.")
     disk = job.disk(job.shards)
-    sheet.add("download", disk.text, f"estimated: {job.shards:,} shards of ClimbMix, and one to validate on", size)
+    estimate.add("download", disk.text, f"estimated: {job.shards:,} shards of ClimbMix, and one to validate on", size)
     parts = f"{size(disk.rows)} of rows, {size(disk.saves)} of saves, {size(disk.finetuning)} to fine-tune"
-    sheet.add("disk", disk.total, f"estimated: the download, {parts}", size)
+    estimate.add("disk", disk.total, f"estimated: the download, {parts}", size)
     reason = f"for the download; cropping keeps a published {KEPT_BY_CROPPING:.0%} of the tokens"
-    sheet.inputs["characters_per_token"] = Input(CHARACTERS_A_TOKEN, f"{CHARACTERS_A_TOKEN}", "assumed", reason)
+    estimate.inputs["characters_per_token"] = Input(CHARACTERS_A_TOKEN, f"{CHARACTERS_A_TOKEN}", "assumed", reason)
     if settings.budget:
-        sheet.remarks.append(f"{dollars(settings.budget)} buys --depth {job.model.depth}.")
-    return sheet
+        estimate.remarks.append(f"{dollars(settings.budget)} buys --depth {job.model.depth}.")
+    return estimate
 
 
 def utilisation(settings: PlanSettings, gpu: GpuModel, gpus: int, job: Job | None) -> Input:
@@ -164,16 +164,16 @@ def utilisation(settings: PlanSettings, gpu: GpuModel, gpus: int, job: Job | Non
     return Input(mfu, f"{mfu:.1%}", basis, reason)
 
 
-def rent(settings: PlanSettings, sheet: Sheet, job: Job | None) -> tuple[GpuModel, int]:
+def rent(settings: PlanSettings, estimate: Estimate, job: Job | None) -> tuple[GpuModel, int]:
     """From FLOPs to hours and dollars, on GPUs that we know only by their peak."""
     gpu, gpus = read_gpu(settings.gpu or RECIPE_GPU), settings.gpus or RECIPE_GPUS
-    sheet.inputs["peak"] = Input(gpu.peak_flops, f"{gpu.tflops:g} TFLOP/s", "published", f"{gpu.name}, dense bf16")
-    sheet.inputs["mfu"] = mfu = utilisation(settings, gpu, gpus, job)
-    sheet.inputs["gpus"] = Input(gpus, f"{gpus:,}", "assumed", "each as well used, however many there are")
-    total = gpu_hours(sheet.figures["flops"], gpu.peak_flops, mfu.value)
-    sheet.add("gpu_hours", total, "FLOPs / (peak x utilisation) / 3,600")
-    sheet.add("hours", total / gpus, f"GPU-hours / GPUs: {span(total / gpus)}")
-    sheet.charge(settings.price, load_prices().of(gpu.name))
+    estimate.inputs["peak"] = Input(gpu.peak_flops, f"{gpu.tflops:g} TFLOP/s", "published", f"{gpu.name}, dense bf16")
+    estimate.inputs["mfu"] = mfu = utilisation(settings, gpu, gpus, job)
+    estimate.inputs["gpus"] = Input(gpus, f"{gpus:,}", "assumed", "each as well used, however many there are")
+    total = gpu_hours(estimate.figures["flops"], gpu.peak_flops, mfu.value)
+    estimate.add("gpu_hours", total, "FLOPs / (peak x utilisation) / 3,600")
+    estimate.add("hours", total / gpus, f"GPU-hours / GPUs: {span(total / gpus)}")
+    estimate.charge(settings.price, load_prices().of(gpu.name))
     return gpu, gpus
 
 
@@ -181,11 +181,11 @@ def deepest(settings: PlanSettings) -> PlanSettings:
     """Each depth trains for its own compute-optimal number of tokens, so the cost rises with depth."""
 
     def cost(depth: int) -> float:
-        sheet = Sheet()
-        sheet.count(job := job_of(replace(settings, depth=depth)))
-        rent(settings, sheet, job)
-        require(sheet.figures["cost"] is not None, f"--budget needs --price: none is listed for {settings.gpu}.")
-        return sheet.figures["cost"]
+        estimate = Estimate()
+        estimate.count(job := job_of(replace(settings, depth=depth)))
+        rent(settings, estimate, job)
+        require(estimate.figures["cost"] is not None, f"--budget needs --price: none is listed for {settings.gpu}.")
+        return estimate.figures["cost"]
 
     depth = bisect_right(range(1, MOST_LAYERS + 1), settings.budget or 0, key=cost)
     require(depth, f"--budget {settings.budget:g} buys nothing: depth 1 costs ${cost(1):.2g}.")

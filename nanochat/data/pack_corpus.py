@@ -1,17 +1,18 @@
 """Tokenizing and packing a corpus before training, one shard a process, so that no GPU ever waits for it."""
 
-import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from nanochat.data.best_fit import pack_documents
 from nanochat.data.corpus import Corpus, read_documents
@@ -137,7 +138,9 @@ def run_jobs(jobs: list[ShardJob], corpus: Corpus) -> Iterator[None]:
             job.run()
             yield
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=follow_parent)
+    from loky import ProcessPoolExecutor  # the standard library's workers would run the caller's script again
+
+    pool = ProcessPoolExecutor(workers, initializer=follow_parent, initargs=(os.getpid(),))
     running: list[Future[None]] = []
     try:
         for job in jobs:
@@ -150,16 +153,15 @@ def run_jobs(jobs: list[ShardJob], corpus: Corpus) -> Iterator[None]:
     except BrokenProcessPool:
         raise RunError("A packing process was killed, perhaps for memory. Run the same command again.") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(kill_workers=not all(future.done() for future in running))
 
 
-def follow_parent() -> None:
+def follow_parent(parent: int) -> None:
     """A worker that outlived a killed parent would write into the next attempt's files."""
 
     def exit_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, end at once and let the parent speak

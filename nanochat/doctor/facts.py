@@ -63,7 +63,7 @@ class Host:
 
 
 @dataclass
-class Workspace:
+class DiskFacts:
     folder: str
     free: int
     used: int  # by the stages of a run, which need not find that room again
@@ -78,5 +78,5 @@ class Workspace:
 @dataclass
 class Node:
     host: Host
-    workspace: Workspace
+    workspace: DiskFacts
     ranks: list[Rank]

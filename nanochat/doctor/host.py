@@ -14,7 +14,7 @@ import torch
 
 from nanochat.data.corpus import corpus_stage
 from nanochat.data.sources import CLIMBMIX, is_on_hub
-from nanochat.doctor.facts import Host, Workspace
+from nanochat.doctor.facts import DiskFacts, Host
 from nanochat.doctor.nvml import read_driver
 from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError
@@ -71,7 +71,7 @@ def compiler_fault() -> str | None:
     return "Python's headers are missing" if b"Python.h" in trial.stderr else f"{compiler} fails on a one-line file"
 
 
-def read_workspace(folder: Path, source: str, shards: int) -> Workspace:
+def read_workspace(folder: Path, source: str, shards: int) -> DiskFacts:
     """It creates nothing. `try_hub` settles data that is "unanswered"."""
     existing = next(place for place in [folder, *folder.absolute().parents] if os.path.exists(place))
     used = 0
@@ -82,10 +82,10 @@ def read_workspace(folder: Path, source: str, shards: int) -> Workspace:
     data = "present" if corpus_stage(folder).finished else "unanswered" if is_on_hub(source) else "local"
     trained = OutputDir(folder / "base", "run").finished
     known_shards = shards if source == "climbmix" else None
-    return Workspace(str(folder), shutil.disk_usage(existing).free, used, writable, trained, source, known_shards, data)
+    return DiskFacts(str(folder), shutil.disk_usage(existing).free, used, writable, trained, source, known_shards, data)
 
 
-def try_hub(workspace: Workspace) -> None:
+def try_hub(workspace: DiskFacts) -> None:
     """The request that `data` starts with, through the same client and with as many attempts."""
     repo = CLIMBMIX if workspace.source == "climbmix" else workspace.source.removeprefix("hf:").partition(":")[0]
     try:

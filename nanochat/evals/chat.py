@@ -40,7 +40,7 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Sample:
+class ChatSample:
     task: str
     index: int  # among the task's problems, in their own order
     reply: list[Part]
@@ -81,7 +81,7 @@ def check_marking(tasks: dict[str, list[Problem]]) -> None:
 
 def evaluate_chat(
     engine: Engine, tasks: dict[str, list[Problem]], world: World, max_per_task: int | None = None
-) -> tuple[dict[str, TaskResult], list[Sample]]:
+) -> tuple[dict[str, TaskResult], list[ChatSample]]:
     """Every rank calls this, and gets the whole result."""
     results, samples = {}, []
     for label, problems in tasks.items():
@@ -94,18 +94,20 @@ def evaluate_chat(
     return results, samples
 
 
-def _score_task(engine: Engine, label: str, problems: list[Problem], indices: list[int], world: World) -> list[Sample]:
-    def score_share(share: Sequence[list[int]]) -> Iterator[Sample]:
+def _score_task(
+    engine: Engine, label: str, problems: list[Problem], indices: list[int], world: World
+) -> list[ChatSample]:
+    def score_share(share: Sequence[list[int]]) -> Iterator[ChatSample]:
         for batch in share:
             asked = [problems[index] for index in batch]
             answers = answer(engine, asked)
             with ThreadPoolExecutor(MARKERS) as pool:
                 rewards = list(pool.map(lambda problem, given: problem.reward(given.reply), asked, answers))
             for index, given, reward in zip(batch, answers, rewards, strict=True):
-                yield Sample(label, index, given.reply, given.scores, reward, reward == 1)
+                yield ChatSample(label, index, given.reply, given.scores, reward, reward == 1)
 
     longest_first = sorted(indices, key=lambda index: -len(problems[index].question))  # like lengths pad least
-    samples: list[Sample] = []
+    samples: list[ChatSample] = []
     with progress(label, len(indices)) as show:
         for batches in _pieces(_pieces(longest_first, BATCH_PROBLEMS), ROUND_BATCHES * world.size):
             samples += world.split(batches, score_share)

@@ -22,7 +22,7 @@ POOL_TOKENS = 2**20  # of prompts built at a time: enough to sort into even batc
 
 
 @dataclass(frozen=True)
-class Sample:
+class CoreSample:
     task: str
     index: int  # after the shuffle
     tokens: list[int]  # this and the next two have an entry for each option
@@ -34,7 +34,7 @@ class Sample:
 @dataclass(frozen=True)
 class CoreResult:
     tasks: dict[str, TaskResult]
-    samples: list[Sample]
+    samples: list[CoreSample]
 
     @property
     def core(self) -> float:
@@ -53,7 +53,7 @@ def evaluate_core(
     chosen = bundle.select(tasks)
     items = [(task, index) for task in chosen for index in range(task.size)[:max_per_task]]
 
-    def score_share(share: Sequence[tuple[CoreTask, int]]) -> Iterator[Sample]:
+    def score_share(share: Sequence[tuple[CoreTask, int]]) -> Iterator[CoreSample]:
         done = 0
         with progress("CORE", len(items)) as show:  # this rank's share stands for them all
             for task, group in groupby(share, key=lambda item: item[0]):
@@ -64,7 +64,7 @@ def evaluate_core(
                         show(done * len(items) // len(share), task.label)
                         yield _sample(task, prompt, scores)
 
-    by_task: dict[str, list[Sample]] = {task.label: [] for task in chosen}
+    by_task: dict[str, list[CoreSample]] = {task.label: [] for task in chosen}
     for sample in sorted(world.split(items, score_share), key=lambda sample: sample.index):
         by_task[sample.task].append(sample)
     results = {
@@ -85,11 +85,11 @@ def _pools(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
     yield pool
 
 
-def _sample(task: CoreTask, prompt: Prompt, scores: list[Score]) -> Sample:
+def _sample(task: CoreTask, prompt: Prompt, scores: list[Score]) -> CoreSample:
     options = prompt.options
     scores = [scores[options.index(option)] for option in options]  # equal options tie, whatever the rounding
     losses = [score.loss if math.isfinite(score.loss) else None for score in scores]
     ranking = sorted((loss, number) for number, loss in enumerate(losses) if loss is not None)
     correct = bool(ranking) and (scores[0].exact if prompt.gold is None else ranking[0][1] == prompt.gold)
     lengths, starts = [len(option.tokens) for option in options], [option.start for option in options]
-    return Sample(task.label, prompt.index, lengths, starts, losses, correct)
+    return CoreSample(task.label, prompt.index, lengths, starts, losses, correct)

@@ -136,12 +136,12 @@ def conclude(settings: CompareSettings, seeds: range, arms: dict[str, dict[str, 
         **{name: {"flags": getattr(settings, name), **arm} for name, arm in arms.items()},
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
     }
-    ledger = settings.home / "ledger.jsonl"
-    append_comparison(ledger, result)
+    log = settings.home / "ledger.jsonl"
+    append_comparison(log, result)
     if settings.json:
         write_record(settings.json.resolve(), "experiment", result)
 
-    rivals = {entry["b"]["id"] for entry in read_comparisons(ledger) if entry["a"]["id"] == arms["a"]["id"]}
+    rivals = {entry["b"]["id"] for entry in read_comparisons(log) if entry["a"]["id"] == arms["a"]["id"]}
     if len(rivals) > 1:
         say(
             f"{len(rivals)} changes have met this baseline. The best of many is partly luck: retest it on a new --seed."

@@ -1,4 +1,4 @@
-"""The ledger: one JSON line for every comparison made in a workspace, the disappointing ones too.
+"""The comparison log, `ledger.jsonl`: one JSON line for every comparison in a workspace, the disappointing ones too.
 
 Lines are only ever added. Writers take turns by a lock, and a line that a kill cut short costs only itself.
 """

@@ -48,7 +48,7 @@ class CompareSettings(ExperimentSettings):
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings(ExperimentSettings):
     depths: tuple[int, ...] = ()
-    """The sizes, as depths. Width, batch and rates follow from each."""
+    """The sizes, as depths. Width, batch and learning rates follow from each."""
     widths: tuple[int, ...] = ()
     """Or as widths, at the --depth in --flags: finer steps, for the smallest models."""
     budgets: tuple[float, ...] = ()

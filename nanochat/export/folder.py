@@ -1,6 +1,6 @@
 """A model as a folder for transformers: weights, tokenizer, chat template, a card, and the model's own code.
 
-`modeling_nanochat_gpt.py` is copied, never imported, so exporting works without transformers.
+`modeling_nanochat_gpt.py` is copied, so exporting works without transformers.
 """
 
 import json
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nanochat.checkpoint import WEIGHTS, ModelFolder, save_tensors
+from nanochat.export.check import check_logits, require_known_settings
 from nanochat.export.settings import ExportSettings
 from nanochat.export.vocabulary import TOKENIZER_CONFIG, tokenizer_json
 from nanochat.runtime.console import say
@@ -46,6 +47,7 @@ def export(settings: ExportSettings) -> None:
 
 
 def export_model(source: ModelFolder, target: Path, dtype: str) -> None:
+    require_known_settings(source.config)
     config, tokenizer, weights = source.config, source.tokenizer, exported_weights(source, getattr(torch, dtype))
     require_space(target, sum(weight.nbytes for weight in weights.values()), "The export")
     tokens = {
@@ -72,12 +74,14 @@ def export_model(source: ModelFolder, target: Path, dtype: str) -> None:
     with atomic(target) as partial:
         partial.mkdir()
         save_tensors(weights, partial / WEIGHTS)
+        del weights  # the check loads them again
         for name, document in documents.items():
             (partial / name).write_text(json.dumps(document, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
         for name in (f"{CODE}.py", "chat_template.jinja"):
             shutil.copyfile(HERE / name, partial / name)
         (partial / "README.md").write_text(card, encoding="utf-8")
         shutil.copymode(partial / "README.md", partial / WEIGHTS)  # safetensors lets only the owner read
+        check_logits(source, partial, getattr(torch, dtype))
         files = sorted([RECORD, *(path.name for path in partial.iterdir())])
         write_record(partial / RECORD, "export", {"model": source.fingerprint, "dtype": dtype, "files": files})
 

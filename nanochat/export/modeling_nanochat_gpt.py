@@ -2,7 +2,7 @@
 
 It is GPT-2 with RMS norms, rotary positions, normalised queries and keys, sliding windows and a squared ReLU,
 and four extras: each token is smeared with the one before it, some layers look up a value by token, every
-layer sees the input afresh, and part of the halfway stream is backed out before the head.
+layer sees the input afresh, and part of the halfway residual stream is backed out before the head.
 
 Shapes: B batch, T new tokens, S cached and new tokens, C width, H heads, D head size, V vocabulary.
 """
@@ -58,7 +58,7 @@ def by_head(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
-class SelfAttention(nn.Module):
+class NanochatGPTAttention(nn.Module):
     def __init__(self, config: NanochatGPTConfig, layer: int, gated: bool) -> None:
         super().__init__()
         C, self.heads, self.layer = config.hidden_size, config.num_attention_heads, layer
@@ -67,13 +67,13 @@ class SelfAttention(nn.Module):
             self.value_gate = nn.Linear(VALUE_GATE_CHANNELS, self.heads, bias=False)
 
     def forward(
-        self, x: Tensor, looked_up: Tensor | None, embedded: Tensor, angles: Tensor, mask: Tensor, cache: Any
+        self, x: Tensor, value_embedding: Tensor | None, embedded: Tensor, angles: Tensor, mask: Tensor, cache: Any
     ) -> Tensor:
         H = self.heads
         q, k, v = (by_head(projection(x), H) for projection in (self.query, self.key, self.value))
-        if looked_up is not None:
+        if value_embedding is not None:
             gate = 3 * torch.sigmoid(self.value_gate(x[..., :VALUE_GATE_CHANNELS]))  # (B, T, H)
-            v = v + by_head(gate, H) * by_head(looked_up, H)
+            v = v + by_head(gate, H) * by_head(value_embedding, H)
         q, k = 1.2 * rms(rotate(q, angles)), 1.2 * rms(rotate(k, angles))
         if cache is not None:
             # The smear needs earlier embeddings. They ride in the first layer's cache as H more heads, so that
@@ -84,12 +84,12 @@ class SelfAttention(nn.Module):
         return self.output(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
 
 
-class Block(nn.Module):
+class NanochatGPTBlock(nn.Module):
     def __init__(self, config: NanochatGPTConfig, layer: int) -> None:
         super().__init__()
         C, has_table = config.hidden_size, layer % 2 == (config.num_hidden_layers - 1) % 2
         self.stream_weight, self.input_weight = nn.Parameter(torch.ones(())), nn.Parameter(torch.zeros(()))
-        self.attention = SelfAttention(config, layer, has_table)
+        self.attention = NanochatGPTAttention(config, layer, has_table)
         self.value_table = nn.Embedding(config.vocab_size, C) if has_table else None
         self.norm_scale = nn.Parameter(torch.ones(C)) if config.norm_scales else None
         self.up = nn.Linear(C, config.intermediate_size, bias=False)
@@ -99,15 +99,15 @@ class Block(nn.Module):
         self, x: Tensor, x0: Tensor, tokens: Tensor, embedded: Tensor, angles: Tensor, mask: Tensor, cache: Any
     ) -> Tensor:
         x = self.stream_weight * x + self.input_weight * x0
-        looked_up = None if self.value_table is None else self.value_table(tokens)
-        x = x + self.attention(rms(x), looked_up, embedded, angles, mask, cache)
+        value_embedding = None if self.value_table is None else self.value_table(tokens)
+        x = x + self.attention(rms(x), value_embedding, embedded, angles, mask, cache)
         return x + self.down(F.relu(self.up(rms(x, self.norm_scale))).square())
 
 
 class NanochatGPTForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = NanochatGPTConfig
     _input_embed_layer = "embedding"
-    _no_split_modules = ["Block"]  # noqa: RUF012
+    _no_split_modules = ["NanochatGPTBlock"]  # noqa: RUF012
     _keep_in_fp32_modules_strict = ["_weight", "smear_gate", "norm_scale"]  # noqa: RUF012
     _supports_sdpa = True
 
@@ -115,7 +115,7 @@ class NanochatGPTForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
         self.smear_gate, self.smear_weight = nn.Parameter(torch.zeros(SMEAR_CHANNELS)), nn.Parameter(torch.zeros(()))
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
+        self.blocks = nn.ModuleList(NanochatGPTBlock(config, layer) for layer in range(config.num_hidden_layers))
         self.backout_weight = nn.Parameter(torch.zeros(()))
         self.norm_scale = nn.Parameter(torch.ones(config.hidden_size)) if config.norm_scales else None
         self.head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)

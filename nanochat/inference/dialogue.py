@@ -1,7 +1,8 @@
 """A chat: remember the turns, forget the oldest when they outgrow the context, and show replies as text."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nanochat.inference.engine import Engine
@@ -61,6 +62,15 @@ def sample_replies(engine: Engine, questions: Sequence[str], max_tokens: int) ->
     return [f"{q}\n{''.join(readable(tokenizer, reply))}" for q, reply in zip(questions, replies, strict=True)]
 
 
+def exchanges_to_forget(earlier: int, length_without: Callable[[int], int], room: int) -> int:
+    """The fewest of a chat's `earlier` exchanges to drop, oldest first, for its prompt to fit `room` tokens.
+
+    `length_without(n)` is the prompt's length with n dropped. If nothing fits, all go.
+    """
+    fewest = max(0, earlier - max(0, room) // 4)  # an exchange has four special tokens, which bounds the search
+    return bisect_left(range(earlier), True, lo=fewest, key=lambda count: length_without(count) <= room)
+
+
 @dataclass
 class Dialogue:
     engine: Engine
@@ -75,10 +85,8 @@ class Dialogue:
         tokenizer, context = self.engine.tokenizer, self.engine.model.config.context
         turn = render_question(tokenizer, text)
         room = context - 1 - len(turn) - min(self.max_tokens, context // 4)  # leave some for the reply
-        forgotten = 0
-        while self.turns and sum(map(len, self.turns)) > room:
-            del self.turns[0]
-            forgotten += 1
+        forgotten = exchanges_to_forget(len(self.turns), lambda count: sum(map(len, self.turns[count:])), room)
+        del self.turns[:forgotten]
         if forgotten:
             say(f"(The chat outgrew the model's {context} tokens. Its oldest turns are forgotten: {forgotten}.)")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nanochat.inference.penalties import Penalizer, Penalties
 from nanochat.inference.reply import FREE, Reply, Request, Token
-from nanochat.inference.sampling import Odds, Sampler, odds_of
+from nanochat.inference.sampling import Logprobs, Sampler, odds_of
 from nanochat.kernels.cuda_graph import FixedStep, try_fixed_step
 from nanochat.model.cache import KVCache
 from nanochat.model.config import round_up
@@ -159,7 +159,7 @@ class Scheduler:
             seen.append(logits)
         bursts = torch.cat(made, dim=1)  # (B, steps)
         for row, (reply, burst) in enumerate(zip(running, bursts.tolist(), strict=True)):
-            odds: Sequence[Odds | None] = [None] * steps
+            odds: Sequence[Logprobs | None] = [None] * steps
             if reply.request.alternatives is not None:
                 odds = odds_of(torch.stack([logits[row] for logits in seen]), bursts[row], reply.request.alternatives)
             yield from reply.accept(burst, odds)

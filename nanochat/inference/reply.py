@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nanochat.inference.penalties import Penalties
-from nanochat.inference.sampling import Odds
+from nanochat.inference.sampling import Logprobs
 from nanochat.inference.tools import ToolWatcher
 from nanochat.tokenizer.bpe import Tokenizer
 
@@ -33,8 +33,8 @@ class Token(NamedTuple):
     id: int  # `assistant_end` or `bos` ends a reply
     forced: bool  # written by the calculator, not the model
     last: bool
-    odds: Odds | None
-    prompt_logprobs: Sequence[Odds] = ()  # with `score_prompt`: of each token of the prompt but its first
+    odds: Logprobs | None
+    prompt_logprobs: Sequence[Logprobs] = ()  # with `score_prompt`: of each token of the prompt but its first
 
 
 class Reply:
@@ -44,7 +44,7 @@ class Reply:
         self.number, self.request, self.tokens = number, request, list(request.prompt)
         self.left = request.max_tokens
         self.prefilled = 0  # how many of the prompt's tokens the cache holds
-        self.prompt_logprobs: list[Odds] = []
+        self.prompt_logprobs: list[Logprobs] = []
         self._random, self._draws = random.Random(request.seed), deque[float]()
         self._tools, self._forced = ToolWatcher(tokenizer), deque[int]()
         self._endings = tokenizer.assistant_end, tokenizer.bos
@@ -57,7 +57,7 @@ class Reply:
     def forced(self, count: int) -> list[int]:
         return [*self._forced, *[FREE] * count][:count]
 
-    def accept(self, burst: list[int], odds: Sequence[Odds | None]) -> Iterator[Token]:
+    def accept(self, burst: list[int], odds: Sequence[Logprobs | None]) -> Iterator[Token]:
         """Up to the reply's end, or to a finished call: what follows that did not know the result."""
         for token, its_odds in zip(burst, odds, strict=True):
             forced = bool(self._forced)

@@ -64,16 +64,16 @@ class Sampler:
         return best.gather(1, (ends < self.top_ps * ends[:, -1:]).sum(dim=1, keepdim=True)) * self.cut
 
 
-class Odds(NamedTuple):
+class Logprobs(NamedTuple):
     """The model's own log-probabilities, before temperature and cuts."""
 
     chosen: float
     likeliest: list[tuple[int, float]]  # (token, log-probability)
 
 
-def odds_of(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Odds]:
+def odds_of(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Logprobs]:
     """(T, V) logits and the (T,) tokens that were taken."""
     log_odds = logits.log_softmax(dim=-1)
     best, likeliest = log_odds.topk(alternatives)
     columns = log_odds.gather(1, tokens[:, None])[:, 0].tolist(), likeliest.tolist(), best.tolist()
-    return [Odds(chosen, list(zip(ids, values, strict=True))) for chosen, ids, values in zip(*columns, strict=True)]
+    return [Logprobs(chosen, list(zip(ids, values, strict=True))) for chosen, ids, values in zip(*columns, strict=True)]

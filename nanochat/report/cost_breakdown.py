@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from nanochat.costs.prices import load_prices
 from nanochat.report.commands import Command
-from nanochat.report.workspace import STAGES, Run, Workspace
+from nanochat.report.workspace import STAGES, StoredRun, Workspace
 from nanochat.runtime.command_log import HEARTBEAT_SECONDS
 from nanochat.runtime.peaks import recognise_gpu
 
@@ -26,7 +26,7 @@ class Item:
 
 
 @dataclass
-class Bill:
+class CostBreakdown:
     price: float | None  # dollars a GPU-hour
     basis: str  # where the price comes from, or why there is none
     assumed: bool = False
@@ -44,12 +44,12 @@ class Bill:
     def dollars(self, gpu_seconds: float) -> float | None:
         return None if self.price is None else gpu_seconds / 3600 * self.price
 
-    def prices(self, run: Run) -> bool:
+    def prices(self, run: StoredRun) -> bool:
         """An assumed price is a GPU's, so it is only for a run that is known to have had one."""
         on_gpus = any(command.device == "cuda" for command in run.commands)
         return self.price is not None and (on_gpus or not self.assumed)
 
-    def cost_of(self, run: Run) -> float | None:
+    def cost_of(self, run: StoredRun) -> float | None:
         """Of this run's own attempts."""
         if not self.prices(run):
             return None
@@ -57,7 +57,7 @@ class Bill:
         return self.dollars(recorded + unrecorded_seconds(run) * max(1, run.saved_ranks))
 
 
-def make_bill(workspace: Workspace, price: float | None) -> Bill:
+def break_down_costs(workspace: Workspace, price: float | None) -> CostBreakdown:
     commands = workspace.commands
     on_gpus = [command for command in commands if command.device == "cuda"]
     bill = choose_price(on_gpus, price, bool(commands))
@@ -94,21 +94,23 @@ def gpus_held(command: Command, on_gpus: list[Command]) -> int:
     return next((other for other in computing if other.start >= command.start), computing[-1]).ranks
 
 
-def unrecorded_seconds(run: Run) -> float:
+def unrecorded_seconds(run: StoredRun) -> float:
     """A run knows its own training time, even where the logbook is missing. A kill loses up to a heartbeat."""
     missing = run.training_seconds - sum(command.seconds for command in run.commands)
     return missing if missing > HEARTBEAT_SECONDS * len(run.commands) else 0.0
 
 
-def choose_price(on_gpus: list[Command], given: float | None, recorded: bool) -> Bill:
+def choose_price(on_gpus: list[Command], given: float | None, recorded: bool) -> CostBreakdown:
     """We assume a price only for a GPU that the list has. Nothing is invented for a laptop."""
     if given is not None:
-        return Bill(given, f"${given:g} a GPU-hour, from --price" + ", with each rank as one GPU" * (not on_gpus))
+        return CostBreakdown(
+            given, f"${given:g} a GPU-hour, from --price" + ", with each rank as one GPU" * (not on_gpus)
+        )
     prices, names = load_prices(), {command.gpu for command in on_gpus}
     kinds = {recognise_gpu(name) for name in names}
     if len(kinds) == 1 and (kind := kinds.pop()) and (offers := prices.of(kind.name)):
         offer = offers[0]
-        return Bill(offer.price, f"an assumed ${offer.price:g} a GPU-hour ({offer.name}, {prices.date})", True)
+        return CostBreakdown(offer.price, f"an assumed ${offer.price:g} a GPU-hour ({offer.name}, {prices.date})", True)
     if names:
-        return Bill(None, f"no price is listed for {' with '.join(sorted(names))}")
-    return Bill(None, "no rented GPU is on record" if recorded else "the hardware is not on record")
+        return CostBreakdown(None, f"no price is listed for {' with '.join(sorted(names))}")
+    return CostBreakdown(None, "no rented GPU is on record" if recorded else "the hardware is not on record")

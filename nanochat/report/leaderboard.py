@@ -3,38 +3,38 @@
 import time
 from dataclasses import dataclass
 
-from nanochat.report.cost_breakdown import Bill, unrecorded_seconds
+from nanochat.report.cost_breakdown import CostBreakdown, unrecorded_seconds
 from nanochat.report.scores import target_core
-from nanochat.report.workspace import Run
+from nanochat.report.workspace import StoredRun
 
 GPUS = 8
 NEAR = 0.02  # four standard deviations of CORE between identical runs
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Qualification:
     run: str
     row: str | None  # in Markdown
     lacking: list[str]
 
 
-def judge(run: Run, bill: Bill) -> Verdict | None:
+def judge(run: StoredRun, bill: CostBreakdown) -> Qualification | None:
     """None for a run that is nowhere near, such as a laptop's."""
     core = run.scores.get("core")
     if run.stage != "pretrain" or not (on_the_node(run) or (core and core.value > target_core() - NEAR)):
         return None
     lacking = what_is_lacking(run)
-    return Verdict(run.name, None if lacking else make_row(run, bill), lacking)
+    return Qualification(run.name, None if lacking else make_row(run, bill), lacking)
 
 
-def on_the_node(run: Run) -> bool:
+def on_the_node(run: StoredRun) -> bool:
     return bool(run.commands) and all(
         (command.device, command.ranks, command.nodes) == ("cuda", GPUS, 1) and "H100" in command.gpu.split()
         for command in run.commands
     )
 
 
-def what_is_lacking(run: Run) -> list[str]:
+def what_is_lacking(run: StoredRun) -> list[str]:
     core, lacking = run.scores.get("core"), []
     if not run.finished:
         lacking.append("It is not finished.")
@@ -64,7 +64,7 @@ def what_is_lacking(run: Run) -> list[str]:
     return lacking
 
 
-def make_row(run: Run, bill: Bill) -> str:
+def make_row(run: StoredRun, bill: CostBreakdown) -> str:
     last, cost = run.commands[-1], bill.dollars(run.training_seconds * GPUS)
     cells = [
         time.strftime("%Y-%m-%d", time.gmtime(last.end)),

@@ -10,11 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from nanochat.report import charts, figures
-from nanochat.report.cost_breakdown import Bill
-from nanochat.report.leaderboard import Verdict
+from nanochat.report.cost_breakdown import CostBreakdown
+from nanochat.report.leaderboard import Qualification
 from nanochat.report.reading import number, part
 from nanochat.report.scores import gpt2
-from nanochat.report.workspace import STAGES, Curve, Run, Workspace
+from nanochat.report.workspace import STAGES, Curve, StoredRun, Workspace
 from nanochat.runtime.console import duration, printable
 
 MOST_DETAILED = 6  # runs with a section of their own. A sweep leaves dozens, and the table lists them all
@@ -30,7 +30,7 @@ CURVES = {  # key in the metrics: title, how its axis is written, whether that s
 }
 
 
-def render(workspace: Workspace, bill: Bill, verdicts: list[Verdict]) -> str:
+def render(workspace: Workspace, bill: CostBreakdown, verdicts: list[Qualification]) -> str:
     main = [run for stage in STAGES if (run := workspace.main_run(stage))]
     shown = list(dict.fromkeys(run.name for run in [*main, *workspace.runs]))[:MOST_DETAILED]
     base = workspace.main_run("pretrain")
@@ -59,14 +59,14 @@ def read(package: str, name: str) -> str:
     return files(package).joinpath(name).read_text(encoding="utf-8")
 
 
-def section(run: Run) -> dict[str, Any]:
+def section(run: StoredRun) -> dict[str, Any]:
     drawn = []
     for key, (title, show, from_zero) in CURVES.items():
         if curve := run.curve(key):
             title += ", capped" * (key == "core" and any(line.get("core_capped") for line in run.lines))
             drawn.append((title, charts.curves({key: curve}, f"{run.name}: {title}", show, from_zero)))
     if passes := pass_curves(run):
-        title = "Solved within k tries"
+        title = "Solved within k samples"
         drawn.append((title, charts.curves(passes, f"{run.name}: {title}", plain, True)))
     core, core_chart = run.scores.get("core"), None
     if core and core.tasks.keys() & gpt2()["tasks"].keys():
@@ -76,16 +76,16 @@ def section(run: Run) -> dict[str, Any]:
     return {"run": run, "facts": facts(run), "charts": drawn, "core_chart": core_chart, "samples": samples}
 
 
-def pass_curves(run: Run) -> dict[str, Curve]:
+def pass_curves(run: StoredRun) -> dict[str, Curve]:
     named: dict[str, Curve] = {}
     for line in run.lines:
-        for tries, share in part(line, "pass_at", dict).items():
-            if tries.isascii() and tries.isdigit() and number(share) is not None:
-                named.setdefault(f"k = {tries}", []).append((line["step"], share))
+        for k, share in part(line, "pass_at", dict).items():
+            if k.isascii() and k.isdigit() and number(share) is not None:
+                named.setdefault(f"k = {k}", []).append((line["step"], share))
     return named
 
 
-def facts(run: Run) -> list[str]:
+def facts(run: StoredRun) -> list[str]:
     def typical(key: str) -> float | None:
         return median(value for _, value in curve) if (curve := run.curve(key)) else None
 

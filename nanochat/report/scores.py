@@ -27,7 +27,7 @@ def target_core() -> float:
 
 
 @dataclass(frozen=True)
-class Score:
+class ReportedScore:
     value: float
     stderr: float | None
     tasks: dict[str, tuple[float, float | None]]  # accuracy, and its standard error
@@ -35,7 +35,7 @@ class Score:
     source: str
 
 
-def read_scores(folder: Path, problems: list[str]) -> dict[str, Score]:
+def read_scores(folder: Path, problems: list[str]) -> dict[str, ReportedScore]:
     """For each suite the best witness: a whole result before a part, and the newer before the older."""
     found = []
     for path in sorted(folder.glob("[!.]*.json")):
@@ -62,7 +62,7 @@ def fingerprint_of(model: Path) -> str:
     return ""
 
 
-def from_result(result: dict[str, Any], suite: str, source: str) -> Score:
+def from_result(result: dict[str, Any], suite: str, source: str) -> ReportedScore:
     if (value := math.nan if suite == OTHER_CHAT else number(result[suite])) is None:
         raise ValueError(f"its {suite} is not a finite number")
     tasks = {
@@ -73,10 +73,10 @@ def from_result(result: dict[str, Any], suite: str, source: str) -> Score:
     whole = not result.get("capped") and result.get("complete", True) is True
     if suite == "core":
         whole = whole and result.get("capped") is False and tasks.keys() == gpt2()["tasks"].keys()
-    return Score(value, number(result.get(f"{suite}_stderr")), tasks, whole, source)
+    return ReportedScore(value, number(result.get(f"{suite}_stderr")), tasks, whole, source)
 
 
-def core_from_metrics(lines: list[dict[str, Any]], last_step: int | None) -> Score | None:
+def core_from_metrics(lines: list[dict[str, Any]], last_step: int | None) -> ReportedScore | None:
     """The latest CORE that training measured. `last_step` is None while the run is unfinished."""
     for line in reversed(lines):
         if number(line.get("core")) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from nanochat.model.config import ModelConfig
 from nanochat.report.commands import Command, read_commands
 from nanochat.report.reading import number, part, short_name, tolerant
-from nanochat.report.scores import Score, core_from_metrics, read_scores
+from nanochat.report.scores import ReportedScore, core_from_metrics, read_scores
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import read_record
 from nanochat.runtime.metrics import parse_metrics
@@ -19,13 +19,13 @@ Curve = list[tuple[int, float]]  # (step, value)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class StoredRun:
     name: str
     stage: str  # one of STAGES, or "run" if its config.json is lost
     config: dict[str, Any]
     finished: bool
     lines: list[dict[str, Any]]
-    scores: dict[str, Score]
+    scores: dict[str, ReportedScore]
     commands: list[Command]  # that trained it; not those of an earlier run that it overwrote
     saved_ranks: int
 
@@ -68,11 +68,11 @@ class Run:
 @dataclass(frozen=True)
 class Workspace:
     name: str
-    runs: list[Run]  # in the order of the stages
+    runs: list[StoredRun]  # in the order of the stages
     commands: list[Command]
     problems: list[str]
 
-    def main_run(self, stage: str) -> Run | None:
+    def main_run(self, stage: str) -> StoredRun | None:
         """The one with the stage's default name, or else the longest."""
         runs = [run for run in self.runs if run.stage == stage]
         return max(runs, key=lambda run: (run.name in ("base", stage), run.training_seconds), default=None)
@@ -89,7 +89,7 @@ def read_workspace(folder: Path) -> Workspace:
     return Workspace(folder.resolve().name, runs, commands, problems)
 
 
-def read_run(folder: Path, commands: list[Command], problems: list[str]) -> Run | None:
+def read_run(folder: Path, commands: list[Command], problems: list[str]) -> StoredRun | None:
     """None for a folder of another kind. Curves are worth showing even if the settings are lost."""
     config, metrics = {}, folder / "metrics.jsonl"
     with tolerant(folder / CONFIG, problems if metrics.exists() else []):
@@ -105,7 +105,7 @@ def read_run(folder: Path, commands: list[Command], problems: list[str]) -> Run 
     if core and ("core" not in scores or (core.whole and not scores["core"].whole)):
         scores["core"] = core
     saves = sorted(folder.glob("state/step_*"))
-    return Run(
+    return StoredRun(
         name=folder.name,
         stage=config["stage"] if config.get("stage") in STAGES else "run",
         config=config,

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from nanochat.serve.guard import Guard
-from nanochat.serve.job import ChatJob, Job, Json, TextJob
+from nanochat.serve.job import ChatJob, CompletionJob, Json, TextJob
 from nanochat.serve.protocol import MAX_BODY_BYTES, MODEL_NAME, ApiError
 from nanochat.serve.tokenizer_routes import tokenizer_routes
 from nanochat.serve.worker import Worker
@@ -47,7 +47,7 @@ def make_app(worker: Worker, guard: Guard) -> FastAPI:
         body = await read_body(request)
         job = await asyncio.to_thread(kind, worker.tokenizer, worker.limits, body)  # a long text takes a while
         worker.submit(job.choices)
-        return Answer(job)
+        return JobResponse(job)
 
     @api.post("/chat/completions")
     async def chat(request: Request) -> Response:
@@ -120,11 +120,11 @@ async def read_body(request: Request) -> bytes:
     raise ApiError(413, f"The body can be at most {MAX_BODY_BYTES} bytes. Send less.", code="request_too_large")
 
 
-class Answer(Response):
+class JobResponse(Response):
     """However it ends, the job ends with it. We listen all along, because a client may leave while we have
     nothing to send: when it is in the queue, or did not ask for a stream."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: CompletionJob) -> None:
         super().__init__()
         self.job = job
 

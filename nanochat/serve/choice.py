@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from nanochat.inference.dialogue import Readable
 from nanochat.inference.reply import Request, Token
-from nanochat.inference.sampling import Odds
+from nanochat.inference.sampling import Logprobs
 from nanochat.tokenizer.bpe import Tokenizer
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """What a choice has said since we last asked."""
 
     text: str
@@ -27,7 +27,7 @@ class Choice:
         """`news` is set whenever there is something to take. A request's choices share it."""
         self._only_scores = request.score_prompt and not request.max_tokens  # the scores come with a first token
         self.request, self.news = replace(request, max_tokens=1) if self._only_scores else request, news
-        self.prompt_logprobs: Sequence[Odds] = ()
+        self.prompt_logprobs: Sequence[Logprobs] = ()
         self.count = 0  # of tokens made, the one that ends the reply among them
         self.finish_reason = None if self.request.max_tokens else "length"
         self.error: tuple[int, str] | None = None
@@ -68,7 +68,7 @@ class Choice:
         self._sure, self._unsure = self._sure + text[:cut], text[cut:]
         self.news.set()
 
-    def take(self) -> Piece:
-        piece = Piece(self._sure, self._tokens, self.finish_reason)
+    def take(self) -> TextPiece:
+        piece = TextPiece(self._sure, self._tokens, self.finish_reason)
         self._sure, self._tokens = "", []
         return piece

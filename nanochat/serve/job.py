@@ -11,8 +11,8 @@ from typing import Any
 
 from nanochat.inference.penalties import Penalties
 from nanochat.inference.reply import Request, Token
-from nanochat.inference.sampling import Odds
-from nanochat.serve.choice import Choice, Piece
+from nanochat.inference.sampling import Logprobs
+from nanochat.serve.choice import Choice, TextPiece
 from nanochat.serve.prompts import chat_prompt, text_prompt
 from nanochat.serve.protocol import MAX_CHOICES, MODEL_NAME, ApiError, Ask, ChatAsk, TextAsk
 from nanochat.tokenizer.bpe import TextStream, Tokenizer
@@ -22,7 +22,7 @@ TEXT_TOKENS = 16  # OpenAI's default length for a plain completion
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class ServerLimits:
     rows: int  # replies that run together
     queue: int  # and that may wait for a row
     max_prompt_tokens: int
@@ -42,7 +42,7 @@ class Limits:
             raise ApiError(400, f"One request can ask for at most {most} replies. Split it up.", "n")
 
 
-class Job(ABC):
+class CompletionJob(ABC):
     """What the two endpoints share."""
 
     head: Json  # the fields that a whole answer and each of its chunks begin with
@@ -63,10 +63,10 @@ class Job(ABC):
         self.scored = alternatives is not None
 
     @abstractmethod
-    def describe(self, index: int, piece: Piece, first: bool) -> Json:
+    def describe(self, index: int, piece: TextPiece, first: bool) -> Json:
         """A choice's text and odds. `first` is true of a whole choice, and of the chunk that opens one."""
 
-    def entry(self, index: int, piece: Piece, first: bool = False) -> Json:
+    def entry(self, index: int, piece: TextPiece, first: bool = False) -> Json:
         return {"index": index, **self.describe(index, piece, first), "finish_reason": piece.finish_reason}
 
     def name_of(self, token: int) -> str:
@@ -99,7 +99,7 @@ class Job(ABC):
         unfinished = dict(enumerate(self.choices))
         while self.scores_prompt and not all(choice.count or choice.finish_reason for choice in self.choices):
             await self._wait()  # the opening chunk holds the prompt's log-probabilities
-        yield [head | {"choices": [self.entry(index, Piece("", [], None), first=True)]} for index in unfinished]
+        yield [head | {"choices": [self.entry(index, TextPiece("", [], None), first=True)]} for index in unfinished]
         self.news.set()
         while unfinished:
             await self._wait()
@@ -109,7 +109,7 @@ class Job(ABC):
                 if piece.text or piece.tokens:
                     entries.append(self.entry(index, piece._replace(finish_reason=None)))
                 if piece.finish_reason:  # in a chunk of its own: some clients stop reading when they see it
-                    entries.append(self.entry(index, Piece("", [], piece.finish_reason)))
+                    entries.append(self.entry(index, TextPiece("", [], piece.finish_reason)))
                     del unfinished[index]
             yield [head | {"choices": [entry]} for entry in entries]
         if self.ask.stream_options.include_usage:
@@ -120,8 +120,8 @@ def head_of(prefix: str, kind: str) -> Json:
     return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": MODEL_NAME}
 
 
-class ChatJob(Job):
-    def __init__(self, tokenizer: Tokenizer, limits: Limits, body: bytes) -> None:
+class ChatJob(CompletionJob):
+    def __init__(self, tokenizer: Tokenizer, limits: ServerLimits, body: bytes) -> None:
         ask = ChatAsk.parse(body)
         length = limits.reply_length(ask.max_completion_tokens or ask.max_tokens, limits.max_tokens)
         room = min(limits.max_prompt_tokens, limits.context - min(length, limits.context // 4))  # as in `Dialogue`
@@ -132,7 +132,7 @@ class ChatJob(Job):
         if forgotten:
             self.head["forgotten_messages"] = forgotten
 
-    def describe(self, index: int, piece: Piece, first: bool) -> Json:
+    def describe(self, index: int, piece: TextPiece, first: bool) -> Json:
         message: Json = {"content": piece.text} if piece.text else {}
         if first:
             message = {"role": "assistant", "content": piece.text, "refusal": None}
@@ -152,8 +152,8 @@ class ChatJob(Job):
         return {"token": self.name_of(token), "logprob": logprob, "bytes": data}
 
 
-class TextJob(Job):
-    def __init__(self, tokenizer: Tokenizer, limits: Limits, body: bytes) -> None:
+class TextJob(CompletionJob):
+    def __init__(self, tokenizer: Tokenizer, limits: ServerLimits, body: bytes) -> None:
         ask = TextAsk.parse(body)
         length = limits.reply_length(ask.max_tokens, TEXT_TOKENS)
         prompts = [text_prompt(tokenizer, prompt) for prompt in ask.prompt]
@@ -163,7 +163,7 @@ class TextJob(Job):
         self.texts = [tokenizer.decode(prompt[1:]) for prompt in prompts]
         self.sent_bos = [isinstance(prompt, list) and prompt[:1] == [tokenizer.bos] for prompt in ask.prompt]
 
-    def describe(self, index: int, piece: Piece, first: bool) -> Json:
+    def describe(self, index: int, piece: TextPiece, first: bool) -> Json:
         prompt, logprobs = self.texts[index // self.ask.n], None
         scored = self._scored_prompt(index) if first and self.scores_prompt else []
         scored += [(len(prompt) + offset, token.id, token.odds) for offset, token in piece.tokens]
@@ -179,7 +179,7 @@ class TextJob(Job):
             }
         return {"text": prompt + piece.text if first and self.echo else piece.text, "logprobs": logprobs}
 
-    def _scored_prompt(self, index: int) -> list[tuple[int, int, Odds | None]]:
+    def _scored_prompt(self, index: int) -> list[tuple[int, int, Logprobs | None]]:
         """Offset, token and log-probabilities for exactly the tokens that were sent, since clients count on that."""
         choice, text = self.choices[index], TextStream(self.tokenizer)
         bos, *tokens = choice.request.prompt

@@ -3,11 +3,10 @@
 The model knows only a user and an assistant who speak in turn, and a client's messages may come in any order.
 """
 
-from bisect import bisect_left
 from itertools import groupby, takewhile
 from typing import Any
 
-from nanochat.inference.dialogue import reply_parts
+from nanochat.inference.dialogue import exchanges_to_forget, reply_parts
 from nanochat.serve.protocol import ApiError, ChatMessage, mend
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import Conversation, render
@@ -37,9 +36,7 @@ def chat_prompt(tokenizer: Tokenizer, messages: list[ChatMessage], room: int) ->
             return render(tokenizer, [*conversation, {"role": "assistant", "content": begun}])[0][:-1]
         return render(tokenizer, conversation)[0]
 
-    # Each exchange adds at least four special tokens, which bounds the search. Then halve it.
-    starts = range(0, len(turns), 2)[-(room // 4 + 1) :]
-    first = starts[bisect_left(starts[:-1], True, key=lambda start: len(tokens_from(start)) <= room)]
+    first = 2 * exchanges_to_forget(len(turns) // 2, lambda count: len(tokens_from(2 * count)), room)
     return tokens_from(first), sum(map(len, turns[:first]))
 
 

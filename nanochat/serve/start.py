@@ -13,7 +13,7 @@ from nanochat.runtime.errors import require
 from nanochat.runtime.hardware import usable_memory
 from nanochat.runtime.settings import require_positive
 from nanochat.serve.guard import Guard
-from nanochat.serve.job import Limits
+from nanochat.serve.job import ServerLimits
 from nanochat.serve.server import Server, is_loopback, listen, url_of
 from nanochat.serve.settings import ServeSettings
 from nanochat.serve.worker import Worker
@@ -48,7 +48,7 @@ def serve(settings: ServeSettings, announce: Callable[[str], None]) -> None:
             server.run([listener])
 
 
-def choose_limits(settings: ServeSettings, model: GPT) -> Limits:
+def choose_limits(settings: ServeSettings, model: GPT) -> ServerLimits:
     """The cache is made once, with room in each row for the longest prompt and the longest reply."""
     shape = model.config
     prompt_tokens = settings.max_prompt_tokens or max(shape.context, 1024)
@@ -62,7 +62,7 @@ def choose_limits(settings: ServeSettings, model: GPT) -> Limits:
         "Lower --rows, --max-prompt-tokens or --max-tokens.",
     )
     say(f"Up to {rows} replies at a time, in a cache of {size(rows * row_bytes)}.")
-    return Limits(
+    return ServerLimits(
         rows=rows,
         queue=settings.queue,
         max_prompt_tokens=prompt_tokens,

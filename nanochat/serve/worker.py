@@ -14,7 +14,7 @@ from nanochat.inference.engine import Engine, Scheduler
 from nanochat.inference.reply import Token
 from nanochat.runtime.console import say
 from nanochat.serve.choice import Choice
-from nanochat.serve.job import Limits
+from nanochat.serve.job import ServerLimits
 from nanochat.serve.protocol import ApiError
 
 CLOSING = 503, "The server is shutting down."
@@ -22,7 +22,7 @@ BROKEN = 500, "The model failed while it wrote this reply. The server's log has 
 
 
 class Worker:
-    def __init__(self, engine: Engine, limits: Limits) -> None:
+    def __init__(self, engine: Engine, limits: ServerLimits) -> None:
         self.tokenizer, self.limits, self.failed_steps = engine.tokenizer, limits, 0
         self._thread = ThreadPoolExecutor(1, "engine")
         if engine.model.device.type == "cuda":  # each thread has its own current device

@@ -27,14 +27,14 @@ LOOK_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Limits:
+class ExecutionLimits:
     cpu_seconds: int = 3  # a busy machine does not use these up, so it does not change a score
     wall_seconds: float = 15  # for a program that sleeps
     memory_bytes: int = 2**29
     output_bytes: int = 2**20  # of what it prints, and of each file that it writes
 
 
-LIMITS = Limits()
+LIMITS = ExecutionLimits()
 
 
 class Outcome(NamedTuple):
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
     reason: str  # why not
 
 
-def run_program(source: str, limits: Limits = LIMITS) -> Outcome:
+def run_program(source: str, limits: ExecutionLimits = LIMITS) -> Outcome:
     """Any thread may call this."""
     require(os.name == "posix", "Generated code can be limited only on Linux and macOS. Leave HumanEval out.")
     word = secrets.token_hex(16)
@@ -82,7 +82,7 @@ def run_program(source: str, limits: Limits = LIMITS) -> Outcome:
     return Outcome(False, excess or answer or f"it ended early with code {child.returncode}")
 
 
-def _watch(child: subprocess.Popen[bytes], output: IO[bytes], limits: Limits) -> str:
+def _watch(child: subprocess.Popen[bytes], output: IO[bytes], limits: ExecutionLimits) -> str:
     """Until the child ends or goes over a limit, which is then named."""
     deadline = time.monotonic() + limits.wall_seconds
     while True:

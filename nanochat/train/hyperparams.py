@@ -32,8 +32,8 @@ class Plan:
     @classmethod
     def derive(cls, settings: PretrainSettings, model: ModelConfig, row_length: int) -> "Plan":
         horizon = settings.horizon(model, row_length)
-        # A model that is continued has much to lose, so it keeps the recipe's gentle rates.
-        rates, warmup_steps = (Rates(), WARMUP_STEPS) if settings.init else default_rates(horizon.batch, horizon.steps)
+        # A model that is continued has much to lose, so it keeps the recipe's gentle learning rates.
+        rates, warmup_steps = (Rates(), WARMUP_STEPS) if settings.init else default_lrs(horizon.batch, horizon.steps)
         warmup_steps = warmup_steps if settings.warmup_steps is None else settings.warmup_steps
         schedule = PretrainSchedule(horizon.steps, warmup_steps, settings.warmdown_ratio, settings.final_lr_frac)
         return cls(model, horizon, with_given(rates, settings), schedule)
@@ -48,7 +48,7 @@ class Plan:
             "total_batch_size": self.horizon.batch,
             "warmup_steps": self.schedule.warmup_steps,
             "warmdown_ratio": self.schedule.warmdown_ratio,
-            "final_lr_frac": self.schedule.final_rate,
+            "final_lr_frac": self.schedule.final_lr_frac,
         }
         return {flag(name): value for name, value in values.items()} | {"width": self.model.width}
 
@@ -58,7 +58,7 @@ def with_given(defaults: Rates, settings: TrainingSettings) -> Rates:
     return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 
-def default_rates(batch: int, steps: int) -> tuple[Rates, int]:
+def default_lrs(batch: int, steps: int) -> tuple[Rates, int]:
     """The flags' defaults, which are then scaled as any given value is, and the warm-up's length.
 
     The recipe shrinks every learning rate with the root of the batch, a rule fitted at half a million tokens. At a

@@ -1,4 +1,4 @@
-"""From one dial to a whole run: how long to train, on what batch, and how to scale the rates.
+"""From one dial to a whole run: how long to train, on what batch, and how to scale the learning rates.
 
 The settings were tuned once, on a model of depth 12, and are carried to other depths by scaling laws.
 """

@@ -1,4 +1,4 @@
-"""How the rates, Muon's momentum and its weight decay change over a run. Steps count from 0."""
+"""How the learning rates, Muon's momentum and its weight decay change over a run. Steps count from 0."""
 
 import math
 from dataclasses import dataclass
@@ -13,31 +13,31 @@ class PretrainSchedule:
     steps: int
     warmup_steps: int = 40
     warmdown_ratio: float = 0.65
-    final_rate: float = 0.05
+    final_lr_frac: float = 0.05
 
     def __call__(self, step: int) -> StepSettings:
         falling_steps = round(self.warmdown_ratio * self.steps)
         fallen = max(0, step - (self.steps - falling_steps)) / max(1, falling_steps)  # 0 until the fall, then to 1
-        rate = (step + 1) / self.warmup_steps if step < self.warmup_steps else 1 - (1 - self.final_rate) * fallen
+        lr_scale = (step + 1) / self.warmup_steps if step < self.warmup_steps else 1 - (1 - self.final_lr_frac) * fallen
         # Early gradients go stale quickly, so the memory starts short.
         momentum = 0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * fallen
-        return StepSettings(rate, momentum, (1 + math.cos(math.pi * step / self.steps)) / 2)
+        return StepSettings(lr_scale, momentum, (1 + math.cos(math.pi * step / self.steps)) / 2)
 
 
 @dataclass(frozen=True)
 class FinetuneSchedule:
-    """A little below pretraining's rates for half the run, then down to zero. No decay: the run is short."""
+    """A little below pretraining's learning rates for half the run, then down to zero. No weight decay."""
 
     steps: int
 
     def __call__(self, step: int) -> StepSettings:
-        rate = 0.8 * min(1, 2 * (1 - step / self.steps))
-        return StepSettings(rate, 0.85 + 0.10 * min(1, step / 300), 0.0)
+        lr_scale = 0.8 * min(1, 2 * (1 - step / self.steps))
+        return StepSettings(lr_scale, 0.85 + 0.10 * min(1, step / 300), 0.0)
 
 
 @dataclass(frozen=True)
 class PolicySchedule:
-    """A twentieth of pretraining's rates, falling to zero: a reward says far less than a text does."""
+    """A twentieth of pretraining's learning rates, falling to zero: a reward says far less than a text does."""
 
     steps: int
 

@@ -39,13 +39,13 @@ class TrainingSettings(StageSettings, DeviceSettings):
     device_batch_size: int | None = None
     """The most rows that a rank takes at once. It changes only speed and memory. By default what fits."""
     matrix_lr: float | None = None
-    """Muon's rate, before scaling: 0.02, or more when pretraining on small batches."""
+    """Muon's learning rate, before scaling: 0.02, or more when pretraining on small batches."""
     embedding_lr: float | None = None
-    """The embedding's rate, before scaling: 0.3, or more when pretraining on small batches."""
+    """The embedding's learning rate, before scaling: 0.3, or more when pretraining on small batches."""
     unembedding_lr: float | None = None
-    """The head's rate, before scaling: 0.008, or more when pretraining on small batches."""
+    """The head's learning rate, before scaling: 0.008, or more when pretraining on small batches."""
     scalar_lr: float | None = None
-    """The rate of the layers' mixing weights, before scaling: 0.5."""
+    """The learning rate of the layers' mixing weights, before scaling: 0.5."""
     fp8: bool = False
     """Multiply in fp8 where the hardware can. Outside a recipe, not if bf16 proves faster."""
     reduce_in_bf16: bool = False
@@ -115,11 +115,11 @@ class PretrainSettings(SizeSettings, TrainingSettings):
     weight_decay: float | None = None
     """Muon's weight decay, before scaling: 0.28, or less for small batches."""
     warmup_steps: int | None = None
-    """Steps over which the rates rise: 40, or fewer for small batches."""
+    """Steps over which the learning rates rise: 40, or fewer for small batches."""
     warmdown_ratio: float = 0.65
     """The share of the run over which they fall."""
     final_lr_frac: float = 0.05
-    """The share of the rates left at the end."""
+    """The share of the learning rates left at the end."""
     eval_every: int = 250
     """Measure validation bits per byte after every so many steps, and at the end; -1 for never."""
     eval_tokens: int = EVAL_TOKENS
@@ -207,9 +207,9 @@ class RLSettings(TrainingSettings):
     device_batch_size: int | None = None
     """The most rollouts in one backward pass. It changes only speed and memory. By default 16."""
     embedding_lr: float | None = None
-    """The embedding's rate, before scaling: 0.2."""
+    """The embedding's learning rate, before scaling: 0.2."""
     unembedding_lr: float | None = None
-    """The head's rate, before scaling: 0.004."""
+    """The head's learning rate, before scaling: 0.004."""
     eval_every: int = 60
     """Measure reward and pass@k on held-out problems at the start, the end and every so many steps; -1 for never."""
     eval_problems: int = 400

@@ -16,7 +16,7 @@ class ShapeSettings:
     """Each is passed to `ModelConfig.from_depth` and stored with the run, so a new option needs only a field here."""
 
     depth: int | None = None
-    """Layers: the one dial. Width, batch, run length and rates follow from it. 20."""
+    """Layers: the one dial. Width, batch, run length and learning rates follow from it. 20."""
     aspect_ratio: int | None = None
     """Width for each layer of depth: 64."""
     head_dim: int | None = None

@@ -65,7 +65,7 @@ class StepLogger:
         if not math.isfinite(loss):
             error = RunError(
                 f"The loss is {loss} at step {update.step}, so the run stops; its last save is untouched. "
-                "If the hardware was at fault, the same command resumes. Otherwise lower the rates."
+                "If the hardware was at fault, the same command resumes. Otherwise lower the learning rates."
             )
             error.echo = not self.world.is_main
             raise error

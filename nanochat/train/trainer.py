@@ -206,7 +206,7 @@ class Trainer:
 
         def write() -> None:
             if not all(weight.isfinite().all() for weight in weights.values()):
-                raise RunError("The last update left weights that are not finite. Lower the rates.")
+                raise RunError("The last update left weights that are not finite. Lower the learning rates.")
             save_model(self.folder / "model", self.model.config, weights, self.tokenizer, training)
 
         self.world.on_main(write)

@@ -6,13 +6,13 @@ import pytest
 
 from nanochat.cli.doctor import show
 from nanochat.costs.job import make_job
-from nanochat.doctor.facts import DONE, EXCHANGING, JOINING, MULTIPLYING, OPENING, Card, Host, Node, Rank, Workspace
+from nanochat.doctor.facts import DONE, EXCHANGING, JOINING, MULTIPLYING, OPENING, Card, DiskFacts, Host, Node, Rank
 from nanochat.doctor.verdict import judge
 from nanochat.train.size_settings import SizeSettings
 
 JOB = make_job(SizeSettings(recipe="d22"))
 HOST = Host("2.13.0", "13.0", False, "580.65.06", "13.0", 8, 192, 2 * 10**12, 10**12, None, [])
-SPACE = Workspace("out", 10**12, 0, True, False, "climbmix", 170, "reachable")
+SPACE = DiskFacts("out", 10**12, 0, True, False, "climbmix", 170, "reachable")
 SXM = "NVIDIA H100 80GB HBM3"
 
 

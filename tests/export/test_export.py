@@ -4,16 +4,19 @@ import re
 import subprocess
 import sys
 import unicodedata
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nanochat.checkpoint import ModelFolder, save_model
+from nanochat.export import check
 from nanochat.inference.engine import plain_greedy
-from nanochat.runtime.errors import UserError
+from nanochat.runtime.errors import RunError, UserError
 from nanochat.tasks.task import exchange, tool_call
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import render
@@ -234,3 +237,16 @@ def test_only_an_earlier_export_is_ever_replaced(source, tmp_path, monkeypatch):
     (tmp_path / "hf/.git").rmdir()
     in_process("export", "--model", source, "--to", tmp_path / "hf", "--dtype", "bfloat16", "--overwrite")
     assert "stored in bfloat16" in (tmp_path / "hf/README.md").read_text()
+
+
+def test_a_model_whose_code_has_changed_is_not_exported(transformers, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("nanochat.model.gpt.F", SimpleNamespace(**vars(F) | {"relu": F.silu}))
+    with pytest.raises(RunError, match="logits differ"):
+        in_process("export", "--model", source, "--to", tmp_path / "export")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_setting_that_the_export_lacks_is_named(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "KNOWN_SETTINGS", check.KNOWN_SETTINGS[:-1])
+    with pytest.raises(UserError, match="setting norm_scales"):
+        in_process("export", "--model", source, "--to", tmp_path / "export")

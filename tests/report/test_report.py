@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nanochat.report.cost_breakdown import make_bill
+from nanochat.report.cost_breakdown import break_down_costs
 from nanochat.report.leaderboard import judge
 from nanochat.report.workspace import read_workspace
 from nanochat.runtime.errors import UserError
@@ -56,12 +56,12 @@ class Page(HTMLParser):
 
 
 def bill_of(workspace, price=None):
-    return make_bill(read_workspace(workspace), price)
+    return break_down_costs(read_workspace(workspace), price)
 
 
 def verdict_on(folder):
     workspace = read_workspace(folder)
-    return judge(workspace.runs[0], make_bill(workspace, None))
+    return judge(workspace.runs[0], break_down_costs(workspace, None))
 
 
 def test_a_speedruns_page_holds_its_figures_and_loads_nothing(out, capsys):

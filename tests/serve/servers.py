@@ -11,7 +11,7 @@ import torch
 
 from nanochat.inference.engine import Engine
 from nanochat.serve.guard import Guard
-from nanochat.serve.job import Limits
+from nanochat.serve.job import ServerLimits
 from nanochat.serve.server import Server, listen, url_of
 from nanochat.serve.worker import Worker
 from nanochat.tokenizer.bpe import Tokenizer
@@ -90,7 +90,7 @@ class Served:
 @contextmanager
 def serving(engine, key=None, **limits):
     defaults = {"rows": 4, "queue": 8, "max_prompt_tokens": 1024, "max_tokens": 1024}
-    limits = Limits(context=engine.model.config.context, **defaults | limits)
+    limits = ServerLimits(context=engine.model.config.context, **defaults | limits)
     listener, server = listen("127.0.0.1", 0), Server(Worker(engine, limits), Guard(key, loopback=True))
     url, thread = url_of(listener), threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()

@@ -1,4 +1,4 @@
-"""Limits, guards, clients that leave, and the life of the process."""
+"""ServerLimits, guards, clients that leave, and the life of the process."""
 
 import json
 import re

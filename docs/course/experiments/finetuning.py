@@ -28,7 +28,7 @@ with figure(2) as (left, right):
     left.bar(range(len(learned)), learned * left.get_ylim()[1], width=1, color="0.9", label="learned")
     left.set_xticks(range(len(learned)), [TOKENIZER.decode([i]).strip("<|>") for i in ids[1:]], rotation=90, size=7)
     left.set(ylabel="loss, nats")
-    right.plot(*zip(*curves["reward"].items(), strict=True), label="the step's own tries")
+    right.plot(*zip(*curves["reward"].items(), strict=True), label="the step's own rollouts")
     right.plot(*zip(*curves["val_reward"].items(), strict=True), "o", label="held out")
     right.set(xlabel="RL step", ylabel="reward")
 expect(losses["sft"][learned].mean() < 0.5 < losses["sft"][~learned].mean(), "SFT teaches the assistant's tokens alone")

@@ -23,7 +23,7 @@ from nanochat.optim.plain import PlainOptimizer
 from nanochat.runtime.files import default_workspace
 from nanochat.runtime.world import World
 from nanochat.train.groups import parameter_groups
-from nanochat.train.hyperparams import default_rates
+from nanochat.train.hyperparams import default_lrs
 from nanochat.train.loop import train
 from nanochat.train.scaling import TUNED_BATCH
 from nanochat.train.schedule import PretrainSchedule
@@ -59,7 +59,7 @@ def shape(depth: int, width: int) -> ModelConfig:
 def train_briefly(config: ModelConfig, steps: int) -> GPT:
     """All of pretraining, without the saving and the logging: four rows a step, on the plain optimizer."""
     model, rows = GPT(config).initialize(seed=0), packed().train
-    rates, warmup = default_rates(4 * rows.context, steps)
+    rates, warmup = default_lrs(4 * rows.context, steps)
     groups = parameter_groups(model, rates, batch_scale=(4 * rows.context / TUNED_BATCH) ** 0.5)
     optimizer, schedule = PlainOptimizer(groups), PretrainSchedule(steps, warmup)
     for _ in train(

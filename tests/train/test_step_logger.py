@@ -1,0 +1,31 @@
+"""What counts as training time."""
+
+import itertools
+from types import SimpleNamespace
+
+import torch
+
+from nanochat.optim.rule import StepSettings
+from nanochat.train import clock, step_logger
+from nanochat.train.loop import Update
+from tests.models import alone
+
+
+def test_compiling_inside_a_step_is_reported_apart(tmp_path, monkeypatch):
+    compiled = itertools.chain([2], itertools.repeat(9))  # seven seconds in the first step
+    monkeypatch.setattr(step_logger, "seconds_compiling", lambda: next(compiled))
+    monkeypatch.setattr(step_logger, "Instant", lambda device: SimpleNamespace(seconds_since=lambda earlier: 10))
+    times = {"training_seconds": 0, "compile_seconds": 2}
+    logger = step_logger.StepLogger(tmp_path / "metrics.jsonl", alone(), 2, 1, lambda *shown: None, times)
+    for step in (1, 2):
+        logger.record(Update(step, torch.ones(()), StepSettings(1, 0, 0), 8, {}))
+    logger.catch_up()
+    assert logger.times == {"training_seconds": 13, "compile_seconds": 9}
+
+
+def test_the_compilers_clock_runs_only_while_it_compiles():
+    function, before = torch.compile(lambda x: x + 1, backend="eager"), clock.seconds_compiling()
+    function(torch.ones(1))
+    after = clock.seconds_compiling()
+    function(torch.ones(1))
+    assert before < after == clock.seconds_compiling()
