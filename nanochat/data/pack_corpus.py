@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from nanochat.data.best_fit import pack_documents
 from nanochat.data.corpus import Corpus, read_documents
@@ -158,6 +157,8 @@ def run_jobs(jobs: list[ShardJob], corpus: Corpus) -> Iterator[None]:
 
 def follow_parent(parent: int) -> None:
     """A worker that outlived a killed parent would write into the next attempt's files."""
+
+    import psutil
 
     def exit_with_parent() -> None:
         with suppress(psutil.NoSuchProcess):

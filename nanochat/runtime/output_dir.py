@@ -31,6 +31,10 @@ class OutputDir:
     def finished(self) -> bool:
         return (self.folder / DONE).exists()
 
+    @property
+    def holds_work(self) -> bool:
+        return any(path.name not in BOOKKEEPING for path in self.folder.glob("[!.]*"))
+
     def finish(self, **result: Any) -> None:
         begin_work()  # a stage that was finished when claimed may have been mended since
         write_record(self.folder / DONE, self.kind, result)
@@ -97,7 +101,7 @@ class OutputDir:
             for key in stored | settings
             if then.get(key) != now.get(key)
         ]
-        if changes and any(name not in BOOKKEEPING and not name.startswith(".") for name in names):
+        if changes and self.holds_work:
             elsewhere = "--name" if self.kind == "run" else "--dir"
             raise UserError(
                 f"{self.folder} was made with other settings: {'; '.join(changes)}. "

@@ -47,9 +47,10 @@ class TrainingResult:
 
 def stored_settings(settings: TrainingSettings) -> dict[str, Any]:
     """Those of the run that these settings continue, if there is one."""
-    if not settings.overwrite:
-        with suppress(UserError):  # there is none, or claiming it will say what is wrong
-            return OutputDir(settings.folder, "run").settings("")
+    run = OutputDir(settings.folder, "run")
+    if run.holds_work and not settings.overwrite:
+        with suppress(UserError):  # claiming it will say what is wrong
+            return run.settings("")
     return {}
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from nanochat.experiments.comparison_log import append_to_ledger, read_ledger
+from nanochat.experiments.comparison_log import append_comparison, read_comparisons
 from nanochat.experiments.laws import fit_laws, fit_power_law, fit_valley
 from nanochat.experiments.paired import judge, student_t
 
@@ -79,16 +79,16 @@ def test_a_minimum_that_is_not_bracketed_is_refused(runs, words):
 
 def test_a_torn_line_of_the_ledger_costs_only_itself(tmp_path):
     ledger = tmp_path / "ledger.jsonl"
-    append_to_ledger(ledger, {"n": 1})
-    append_to_ledger(ledger, {"n": 2, "version": 99})
-    append_to_ledger(ledger, {"n": 3})
+    append_comparison(ledger, {"n": 1})
+    append_comparison(ledger, {"n": 2, "version": 99})
+    append_comparison(ledger, {"n": 3})
     ledger.write_bytes(torn := ledger.read_bytes()[:-5])
-    append_to_ledger(ledger, {"n": 4})
-    assert [entry["n"] for entry in read_ledger(ledger)] == [1, 4] and ledger.read_bytes().startswith(torn)
+    append_comparison(ledger, {"n": 4})
+    assert [entry["n"] for entry in read_comparisons(ledger)] == [1, 4] and ledger.read_bytes().startswith(torn)
 
 
 def test_writers_of_the_ledger_take_turns(tmp_path):
     ledger = tmp_path / "ledger.jsonl"
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: append_to_ledger(ledger, {"n": n, "long": "x" * 100_000}), range(24)))
+        list(pool.map(lambda n: append_comparison(ledger, {"n": n, "long": "x" * 100_000}), range(24)))
     assert sorted(json.loads(line)["n"] for line in ledger.read_text().splitlines()) == list(range(24))
