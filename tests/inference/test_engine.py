@@ -105,17 +105,21 @@ def test_requests_come_and_go_between_steps(model):
 @pytest.mark.parametrize("fixed_shapes", [False, True])
 def test_prompts_are_fed_in_pieces_between_the_tokens_of_a_running_reply(model, fixed_shapes):
     scheduler = Scheduler(Engine(model, BYTES, FAST, fixed_shapes=fixed_shapes), rows=4, capacity=120, piece=8)
-    requests = [Request([1], 40), Request([2], 3), *(Request(list(range(n, n + 90)), 9) for n in (3, 50))]
+    wishes = [([1], 40), ([2], 3), (list(range(3, 33)), 9), (list(range(50, 140)), 9)]
+    requests = [Request(prompt, count, alternatives=0) for prompt, count in wishes]
     for request in requests:
         scheduler.add(request)
     steps = []
     while scheduler.busy:
         steps.append(scheduler.step())
     for number, request in enumerate(requests):  # the second ends early, which moves a half-read prompt's row
-        made = [token.id for step in steps for token in step if token.request == number]
-        assert made == plain_greedy(model, request.prompt, request.max_tokens)
+        made = [token for step in steps for token in step if token.request == number]
+        ids = plain_greedy(model, request.prompt, request.max_tokens)
+        truth = model(torch.tensor([request.prompt + ids[:-1]]))[0, -len(ids) :].log_softmax(-1).amax(-1).tolist()
+        assert [token.id for token in made] == ids
+        assert [token.odds.chosen for token in made] == pytest.approx(truth, abs=1e-4)
     assert all(step[0].request == 0 for step in steps[:40])
-    assert next(index for index, step in enumerate(steps) if any(token.request == 2 for token in step)) == 11
+    assert next(index for index, step in enumerate(steps) if any(token.request == 2 for token in step)) == 3
 
 
 @pytest.mark.parametrize("burst", [1, 5])
