@@ -98,10 +98,10 @@ def test_an_arm_that_diverges_is_a_result(workspace):
 def test_a_signal_or_a_failed_evaluation_loses_nothing(workspace, monkeypatch, capsys):
     real = pretrain.bits_per_byte
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="SIGTERM at step 2"):
-        patch.setattr(pretrain, "bits_per_byte", lambda *a: signal.raise_signal(signal.SIGTERM) or real(*a))
+        patch.setattr(pretrain, "bits_per_byte", lambda *a, **k: signal.raise_signal(signal.SIGTERM) or real(*a, **k))
         compared(workspace, "--eval-every 2", "")
     with monkeypatch.context() as patch, pytest.raises(RunError, match="has no val_bpb"):
-        patch.setattr(pretrain, "bits_per_byte", lambda *a: 1 / 0)
+        patch.setattr(pretrain, "bits_per_byte", lambda *a, **k: 1 / 0)
         compared(workspace, "", "")
     assert not (workspace / "experiments/ledger.jsonl").exists()
     result, told = compared(workspace, "", ""), capsys.readouterr().err

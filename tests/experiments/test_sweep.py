@@ -31,7 +31,7 @@ def results(folder):
 
 @pytest.mark.slow
 def test_an_isoflop_sweep_spends_each_budget_and_fits_what_it_measured(workspace, monkeypatch, capsys):
-    def valley(model, *rest):  # training is real, but too short to make one
+    def valley(model, *rest, **options):  # training is real, but too short to make one
         return 2 + (model.config.width - 32) ** 2 / 1000
 
     monkeypatch.setattr(pretrain, "bits_per_byte", valley)
