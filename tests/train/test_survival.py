@@ -199,7 +199,7 @@ def test_a_bad_update_never_reaches_a_save(workspace, monkeypatch, bad_update):
 def test_a_failing_evaluation_costs_only_its_figure(workspace, monkeypatch, capsys):
     model_was_there = []
 
-    def fails(*arguments):
+    def fails(*arguments, **options):
         model_was_there.append((workspace / "run" / "model" / "model.safetensors").exists())
         crash()
 
@@ -211,7 +211,7 @@ def test_a_failing_evaluation_costs_only_its_figure(workspace, monkeypatch, caps
 def test_a_signal_during_an_evaluation_stops_it_and_it_is_made_up(workspace, monkeypatch):
     real = pretrain.bits_per_byte
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="at step 2"):
-        patch.setattr(pretrain, "bits_per_byte", lambda *a: signal.raise_signal(signal.SIGTERM) or real(*a))
+        patch.setattr(pretrain, "bits_per_byte", lambda *a, **k: signal.raise_signal(signal.SIGTERM) or real(*a, **k))
         in_process(*fresh(workspace, "run", 4, "--eval-every", 2))
     assert not metrics(workspace / "run", "val_bpb")
     with (workspace / "run" / "metrics.jsonl").open("a") as file:
