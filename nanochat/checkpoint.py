@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
+from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.files import atomic, file_sha256, fingerprint, read_record, write_record
 from nanochat.tokenizer.bpe import Tokenizer
@@ -21,9 +22,9 @@ from nanochat.tokenizer.bpe import Tokenizer
 WEIGHTS = "model.safetensors"
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     try:
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
     except SafetensorError as error:  # which is how a full disk reaches us
         raise RunError(f"Could not write {path}: {error}. Free some disk and run the same command again.") from None
 
@@ -50,7 +51,7 @@ class ModelFolder:
 
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
-        """Reads all but the weights, and checks that those are there, so that bad input shows before any work."""
+        """Keeps all but the weights, and checks that those are whole, so that bad input shows before any work."""
         remedy = "Give the path of a model folder, such as DIR/base/model or DIR/sft/model."
         if (path / "model" / WEIGHTS).exists():
             remedy = f"Did you mean {path / 'model'}?"
@@ -62,18 +63,25 @@ class ModelFolder:
                 f"{path / 'config.json'} has a model setting that this code does not know: {', '.join(unknown)}. "
                 "Update nanochat, or open it with the code that trained it.",
             )
-            config, name, training = ModelConfig(**record["model"]), record["fingerprint"], record["training"]
+            config, training = ModelConfig(**record["model"]), dict(record["training"])
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged ({error!r}). Copy the model again.") from None
         tokenizer = Tokenizer.load(path, "Copy the whole model folder again.")
         require(tokenizer.vocab_size == config.vocab_size, f"The tokenizer in {path} is not this model's own.")
-        folder = cls(path, config, tokenizer, name, training)
         try:
+            name = fingerprint([record["model"], tokenizer.fingerprint, file_sha256(path / WEIGHTS)])
+            folder = cls(path, config, tokenizer, name, training)
             with safe_open(path / WEIGHTS, framework="pt") as file:
                 fits = all(tuple(file.get_slice(key).get_shape()) == shape for key, shape in folder.shapes().items())
         except (SafetensorError, FileNotFoundError) as error:
             raise UserError(f"{path / WEIGHTS} is missing or damaged ({error}). Copy it again.") from None
         require(fits, f"{path / WEIGHTS} does not match its config.json. Copy the whole model folder again.")
+        require(
+            record.get("fingerprint", name) == name,
+            f"{path / WEIGHTS} is damaged, or a file beside it is: they do not match their checksum. Copy the folder "
+            "again, or repeat the command that trained it. If you changed it on purpose, delete the line "
+            f'"fingerprint" from {path / "config.json"}.',
+        )
         return folder
 
     @property
@@ -86,6 +94,9 @@ class ModelFolder:
 
     def load(self, device: torch.device, dtype: torch.dtype) -> GPT:
         """Tensor by tensor, so that the weights are never held twice."""
+        if self.training.get("unfinished"):
+            done, planned = self.training["steps"], self.training["planned_steps"]
+            say(f"{self.path} is unfinished: its run stopped at step {done:,} of {planned:,}.")
         model = self._without_storage()
         with safe_open(self.path / WEIGHTS, framework="pt") as file:
             weights = {

@@ -98,7 +98,7 @@ def run_trial(experiment: ExperimentSettings, setup: Setup, world: World, title:
     stage = OutputDir(setup.settings.folder, "run")
 
     def tidy_and_read() -> TrialResult:
-        for bulk in ["state"] if experiment.keep_models else ["state", "model"]:
+        for bulk in ["state"] if experiment.keep_models else ["state", "model", "best"]:
             remove(stage.folder / bulk)
         record = stage.result(f"Delete {stage.folder} to have it trained again.")
         return TrialResult(name, **{key: record[key] for key in ("val_bpb", "core", "training_seconds", "fp8")})

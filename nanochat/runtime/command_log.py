@@ -39,7 +39,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 class Entry:
     def __init__(self, workspace: Path, fields: dict[str, Any]) -> None:
         began = time.strftime("%Y%m%d-%H%M%S", time.gmtime(fields["start"]))
-        self._path = workspace.absolute() / FOLDER / f"{began}-{fields['verb']}-{uuid.uuid4().hex[:6]}.json"
+        self.path = workspace.absolute() / FOLDER / f"{began}-{fields['verb']}-{uuid.uuid4().hex[:6]}.json"
         self._fields = fields | {"outcome": "running"}
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._keep, daemon=True)
@@ -71,11 +71,11 @@ class Entry:
             fields |= describe_device(fields["device"], fields["ranks"])
         with suppress(Exception):
             if fields["outcome"] == "refused" and fields["end"] - fields["start"] < REFUSAL_SECONDS:
-                self._path.unlink(missing_ok=True)
-                self._path.parent.rmdir()  # only if it is empty
+                self.path.unlink(missing_ok=True)
+                self.path.parent.rmdir()  # only if it is empty
             else:
-                self._path.parent.mkdir(exist_ok=True)  # never the workspace itself
-                write_record(self._path, "logbook", fields)
+                self.path.parent.mkdir(exist_ok=True)  # never the workspace itself
+                write_record(self.path, "logbook", fields)
 
 
 _current: ContextVar[Entry | None] = ContextVar("logbook entry", default=None)
@@ -131,6 +131,18 @@ def begin_work(**notes: Any) -> None:
     """The running command has found something to do. It may say so more than once."""
     if entry := _current.get():
         entry.begin(notes)
+
+
+def earlier_gpu_seconds(run: Path) -> float:
+    """What the attempts before this one have spent on a run, with each rank as one GPU."""
+    total, current = 0.0, _current.get()
+    for path in entry_files(run.parent):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # `report` names a damaged entry
+            entry = json.loads(path.read_bytes())
+            ours = entry["run_id"] == json.loads((run / "config.json").read_bytes())["id"]
+            if ours and not (current and current.path.name == path.name):
+                total += max(0.0, entry["end"] - entry["start"]) * entry["ranks"]
+    return total
 
 
 def entry_files(workspace: Path) -> list[Path]:

@@ -15,6 +15,14 @@ class UserError(RunError):
     exit_code = 2
 
 
+class NewerFormat(UserError):
+    """A file from a later release. It is not damaged, so nothing may replace it."""
+
+
+class Diverged(RunError):
+    """The loss or the weights are no longer finite."""
+
+
 class Stopped(RunError):
     """A signal or a budget ended the work early, and the same command will resume it."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.runtime.console import size
-from nanochat.runtime.errors import UserError, require
+from nanochat.runtime.errors import NewerFormat, UserError, require
 
 # Raise a number when its format changes, and teach the reader to open the older ones.
 FORMAT_VERSIONS = {
@@ -109,7 +109,7 @@ def read_record(path: Path, kind: str, remedy: str) -> dict[str, Any]:
     if not isinstance(record, dict) or record.get("format") != f"nanochat.{kind}":
         raise UserError(f"{path} does not describe a nanochat {kind}. {remedy}")
     if record.get("version") not in range(1, FORMAT_VERSIONS[kind] + 1):
-        raise UserError(f"{path} has format version {record.get('version')}. Update nanochat to read it.")
+        raise NewerFormat(f"{path} has format version {record.get('version')}. Update nanochat to read it.")
     return record
 
 

@@ -5,7 +5,7 @@ last. The same settings go on with the work or skip it; other settings are refus
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,9 @@ from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import read_record, remove, write_record
 
 CONFIG, DONE = "config.json", "done.json"
-BOOKKEEPING = {CONFIG, "metrics.jsonl", "kernels.json", "wandb"}  # a folder with no more than this holds no work
+EARLIER_METRICS = "metrics_before_restart.jsonl"
+# A folder with no more than this holds no work.
+BOOKKEEPING = {CONFIG, "metrics.jsonl", EARLIER_METRICS, "kernels.json", "wandb"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class OutputDir:
     folder: Path
     kind: str  # a key of FORMAT_VERSIONS
     implied: dict[str, Any] = field(default_factory=dict)  # the value of a setting that is newer than the folder
+    advice: Callable[[list[str]], str] = lambda keys: ""  # another way on, if these settings have changed
 
     @property
     def finished(self) -> bool:
@@ -96,15 +99,12 @@ class OutputDir:
         if overwrite:
             return False
         then, now = self.implied | stored, self.implied | settings
-        changes = [
-            f"{key} was {then.get(key)}, now {now.get(key)}"
-            for key in stored | settings
-            if then.get(key) != now.get(key)
-        ]
+        changes = [key for key in stored | settings if then.get(key) != now.get(key)]
         if changes and self.holds_work:
             elsewhere = "--name" if self.kind == "run" else "--dir"
+            told = "; ".join(f"{key} was {then.get(key)}, now {now.get(key)}" for key in changes)
             raise UserError(
-                f"{self.folder} was made with other settings: {'; '.join(changes)}. "
+                f"{self.folder} was made with other settings: {told}. {self.advice(changes)}"
                 f"Choose another {elsewhere}, or add --overwrite to start afresh."
             )
         return not changes

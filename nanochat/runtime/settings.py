@@ -44,3 +44,9 @@ def require_positive(settings: object, *names: str, or_zero: bool = False) -> No
         value = getattr(settings, name)
         fine = value is None or (math.isfinite(value) and (value >= 0 if or_zero else value > 0))
         require(fine, f"{flag(name)} must be {'zero or more' if or_zero else 'above zero'}, not {value}.")
+
+
+def require_at_most(settings: object, **limits: int) -> None:
+    for name, limit in limits.items():
+        value = getattr(settings, name)
+        require(value is None or value <= limit, f"{flag(name)} can be at most {limit}, not {value}.")

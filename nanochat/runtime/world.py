@@ -35,6 +35,11 @@ class World:
     pulse: Pulse = field(default_factory=Pulse)
     started: float = field(default_factory=time.monotonic)
     stop_signal: str | None = None  # set by a signal handler, on this rank alone
+    same_disk: "World | None" = None  # the ranks that see this one's workspace, unless all do
+
+    @property
+    def disk(self) -> "World":
+        return self.same_disk or self
 
     @property
     def is_main(self) -> bool:
@@ -113,6 +118,10 @@ class World:
         """Rank 0 does the work, and every rank gets its result."""
         results: list[Any] = self.on_all(work if self.is_main else lambda: None)
         return results[0]
+
+    def on_each_disk(self, work: Callable[[], Result]) -> Result:
+        """The same for work on the workspace, of which nodes without a shared disk each have their own."""
+        return self.on_each(lambda: self.disk.on_main(work)) if self.same_disk else self.on_main(work)
 
     def split(self, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[Result]]) -> list[Result]:
         """Deal `items` out like cards, and collect all that `work` yields on any rank, rank by rank.

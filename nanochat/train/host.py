@@ -1,22 +1,32 @@
-"""What training changes in the process that runs it. All is put back afterwards, since that may be a notebook."""
+"""The process and the disk that training runs on. What it changes is put back, since that may be a notebook."""
 
 import gc
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
 
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import RunError
 from nanochat.runtime.world import World
+
+RETRY_SECONDS = 10
+DISK_IS_FULL = "No space left", "uota exceeded", "not enough space"  # as text, since it may come from another rank
 
 
 @contextmanager
 def catch_stop_signals(world: World) -> Iterator[None]:
-    """SIGTERM and Ctrl-C only leave a note. They often come twice, and a second must not spoil the save."""
+    """SIGTERM, SIGUSR1 and Ctrl-C only leave a note. They often come twice, and a second must not spoil the save."""
 
     def note(number: int, frame: object) -> None:
         world.stop_signal = signal.Signals(number).name
 
     numbers = [signal.SIGTERM, signal.SIGINT]
+    if hasattr(signal, "SIGUSR1"):
+        numbers.append(signal.SIGUSR1)  # a scheduler's warning that the time is nearly up
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)  # a dropped SSH connection, without nohup
     with ExitStack() as restore:
@@ -38,3 +48,16 @@ def collector_paused() -> Iterator[None]:
             gc.freeze()
             restore.callback(gc.unfreeze)
         yield
+
+
+def when_there_is_room(world: World, folder: Path, write: Callable[[], None]) -> None:
+    """For what exists only in memory: a full disk is worth waiting for, until a signal says otherwise."""
+    for attempt in count():
+        try:
+            return write()
+        except RunError as error:
+            if not any(words in str(error) for words in DISK_IS_FULL) or world.any(world.stop_signal is not None)[0]:
+                raise
+        if attempt % 30 == 0:
+            say(f"warning: the disk of {folder.resolve()} is full. Waiting for room there; Ctrl-C gives up.")
+        time.sleep(RETRY_SECONDS)

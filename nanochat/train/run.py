@@ -1,11 +1,13 @@
 """What every kind of training shares: the machine, the run's folder, the trainer's assembly and the result."""
 
 import math
+import re
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,16 +25,20 @@ from nanochat.runtime.hardware import cpu_is_fast_at_bf16
 from nanochat.runtime.machine import open_machine
 from nanochat.runtime.metrics import read_metrics
 from nanochat.runtime.output_dir import CONFIG, OutputDir
+from nanochat.runtime.saves import saved_steps
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.branch import advice_on_changes, branch_flags, find_branch_point, inherit, parent_settings, plant
 from nanochat.train.clock import seconds_compiling
+from nanochat.train.limits import run_limits
 from nanochat.train.microbatch_size import Sizing, fit_device_batch
 from nanochat.train.recipes import Recipe
+from nanochat.train.recovery import recover
 from nanochat.train.save_size import model_bytes, state_bytes
+from nanochat.train.saver import VISIBLE_WITHIN
 from nanochat.train.settings import TrainingSettings
-from nanochat.train.state import VISIBLE_WITHIN, latest_save, prune_checkpoints
 from nanochat.train.supervised import SupervisedSteps
-from nanochat.train.trainer import RunLimits, Trainer
+from nanochat.train.trainer import Trainer
 from nanochat.train.tuning import Tuner
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
@@ -55,8 +61,13 @@ def stored_settings(settings: TrainingSettings) -> dict[str, Any]:
 
 
 def as_begun(settings: Settings) -> Settings:
-    """For a run that exists already: with the values that it keeps."""
-    return settings.as_begun(stored) if (stored := stored_settings(settings)) else settings
+    """For a run that exists already: with the values that it keeps. A new branch takes those of its source."""
+    stored = stored_settings(settings)
+    if settings.branch is not None:
+        require(re.fullmatch(r"[^:/]+(:[0-9]+)?", settings.branch), "--branch takes RUN or RUN:STEP, as in base:500.")
+        stored = stored if stored.get("--branch") == settings.branch else parent_settings(settings)
+        settings = inherit(settings, stored)
+    return settings.as_begun(stored) if stored else settings
 
 
 @contextmanager
@@ -90,15 +101,22 @@ def claim_run(
 
     `stored` are the settings that decide its result, by flag. A run is resumed only if they are the same.
     """
-    stage = OutputDir(settings.folder, "run", settings.implied())
+    stage = OutputDir(settings.folder, "run", settings.implied(), partial(advice_on_changes, settings.folder))
+    stored = stored | ({"--branch": settings.branch} if settings.branch else {})
     notes |= {"id": uuid.uuid4().hex[:12], "metrics_version": FORMAT_VERSIONS["metrics"]}
 
     def claim() -> tuple[bool, str]:
         for path in filter(None, inputs):
             inside = path.resolve().is_relative_to(settings.folder.resolve())
             require(not inside, f"{path} lies in {settings.folder}, where this run writes. Choose another --name.")
+        begun = stored_settings(settings)
+        branch_point = find_branch_point(settings, stored) if settings.branch and not has_branched(settings) else None
         held.enter_context(stage.claim(stored, settings.overwrite, **notes))
-        prune_checkpoints(settings.folder / "state")
+        if branch_point:
+            plant(branch_point, settings.folder)
+        elif not begun:
+            warn_of_replay(settings, stored)
+        recover(stage)
         return stage.finished, (settings.folder / CONFIG).read_text()
 
     def look(expected: str) -> None:
@@ -118,9 +136,25 @@ def claim_run(
         yield None if finished else stage
 
 
+def has_branched(settings: TrainingSettings) -> bool:
+    own = stored_settings(settings).get("--branch") == settings.branch
+    return own and (OutputDir(settings.folder, "run").finished or bool(saved_steps(settings.folder / "state")))
+
+
+def warn_of_replay(settings: TrainingSettings, stored: dict[str, Any]) -> None:
+    if init := getattr(settings, "init", None):
+        with suppress(UserError):  # a model that is not in its run's folder
+            earlier = OutputDir(init.resolve().parent, "run").settings("")
+            if all(earlier.get(key) == stored[key] for key in ("rows", "--seed")):
+                say(
+                    f"warning: {init} has been trained on these rows, in this order. To train it longer on rows that "
+                    f"it has not seen, use `{branch_flags(init.resolve().parent)}` and a higher --num-iterations."
+                )
+
+
 def require_room_to_save(folder: Path, config: ModelConfig, dtype: torch.dtype) -> None:
-    """Two states, since the older stays until the newer is whole, and the model."""
-    states = 1 if latest_save(folder / "state") else 2
+    """Three states and the model: the newest stays until the next is whole, and one from before the decay."""
+    states = max(1, 3 - len(saved_steps(folder / "state")))
     needed = states * state_bytes(config, dtype.itemsize) + model_bytes(config, dtype.itemsize)
     require_space(folder, needed, "Saving this run")
 
@@ -162,19 +196,10 @@ def build_trainer(
     )
 
 
-def run_limits(settings: TrainingSettings, world: World) -> RunLimits:
-    allowances = [(math.inf, "")]
-    if settings.max_minutes:
-        allowances.append((settings.max_minutes * 60, "--max-minutes"))
-    if settings.max_cost and settings.price:
-        allowances.append((settings.max_cost / (settings.price * world.size) * 3600, "--max-cost"))
-    seconds, name = min(allowances)
-    return RunLimits(settings.save_every, settings.save_minutes * 60, world.started + seconds, name)
-
-
 def finish_run(run: OutputDir, world: World, figures: dict[str, Any], *scores: str) -> None:
     """Marks the run as finished, with its times and those of the `scores` that were measured."""
-    summary = {key: figures[key] for key in ("training_seconds", "compile_seconds", *scores) if key in figures}
+    keys = "training_seconds", "compile_seconds", "best_val_bpb", "best_step", *scores
+    summary = {key: figures[key] for key in keys if key in figures}
     world.on_main(lambda: run.finish(**summary))
 
 

@@ -15,9 +15,12 @@ class PretrainSchedule:
     warmdown_ratio: float = 0.65
     final_lr_frac: float = 0.05
 
+    @property
+    def decay_start(self) -> int:
+        return self.steps - round(self.warmdown_ratio * self.steps)
+
     def __call__(self, step: int) -> StepSettings:
-        falling_steps = round(self.warmdown_ratio * self.steps)
-        fallen = max(0, step - (self.steps - falling_steps)) / max(1, falling_steps)  # 0 until the fall, then to 1
+        fallen = max(0, step - self.decay_start) / max(1, self.steps - self.decay_start)  # 0 until the fall, then to 1
         lr_scale = (step + 1) / self.warmup_steps if step < self.warmup_steps else 1 - (1 - self.final_lr_frac) * fallen
         # Early gradients go stale quickly, so the memory starts short.
         momentum = 0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * fallen
@@ -29,6 +32,10 @@ class FinetuneSchedule:
     """A little below pretraining's learning rates for half the run, then down to zero. No weight decay."""
 
     steps: int
+
+    @property
+    def decay_start(self) -> int:
+        return self.steps // 2
 
     def __call__(self, step: int) -> StepSettings:
         lr_scale = 0.8 * min(1, 2 * (1 - step / self.steps))

@@ -9,13 +9,23 @@ import tyro
 from tyro.conf import Suppress
 
 from nanochat.evals.settings import EVAL_TOKENS
+from nanochat.inference.settings import MOST_TOKENS
 from nanochat.model.config import ModelConfig
 from nanochat.runtime.errors import require
-from nanochat.runtime.settings import STALL_SECONDS, DeviceSettings, StageSettings, flag, require_positive
+from nanochat.runtime.settings import (
+    STALL_SECONDS,
+    DeviceSettings,
+    StageSettings,
+    flag,
+    require_at_most,
+    require_positive,
+)
 from nanochat.train.size_settings import SHAPE_FLAGS, SizeSettings
 
 OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook", "experiments")
 RECIPE_MIXTURE = "smoltalk", "mmlu:3", "gsm8k:4", "identity:2", "arithmetic", "spelling"
+MOST_BATCH_TOKENS = 2**26  # a step is held in memory, and a budget is checked between steps
+MOST_SAMPLES, MOST_ROLLOUTS = 2**10, 2**16  # of one problem, and of one step
 
 
 def kept_by_run(*, old_runs: Any = None) -> Any:
@@ -58,10 +68,16 @@ class TrainingSettings(StageSettings, DeviceSettings):
     """Save after every so many steps; -1 for never."""
     save_minutes: float = 5.0
     """Save by the clock as well."""
+    keep_saves: int = 1
+    """Keep so many of the newest saves. The last one before the learning rate falls is kept as well."""
+    branch: str | None = None
+    """RUN or RUN:STEP. Begin at a kept save of that run, by default the last before its learning rate fell."""
     max_minutes: float | None = None
     """Save and stop when this command has run so long."""
     max_cost: float | None = None
     """Save and stop when this command has cost so many dollars, at --price."""
+    budget: float | None = None
+    """Save and stop when this run has cost so many dollars over all its attempts, at --price."""
     price: float | None = None
     """Dollars a GPU-hour."""
     stall_seconds: float = STALL_SECONDS
@@ -71,10 +87,12 @@ class TrainingSettings(StageSettings, DeviceSettings):
 
     def check(self) -> None:
         require_positive(self, "num_iterations", "total_batch_size", "device_batch_size", "save_minutes")
-        require_positive(self, "max_minutes", "max_cost", "price", "stall_seconds")
+        require_positive(self, "max_minutes", "max_cost", "budget", "price", "stall_seconds", "keep_saves")
         require_positive(self, "matrix_lr", "embedding_lr", "unembedding_lr", "scalar_lr", "seed", or_zero=True)
         require(self.seed < 2**32, f"--seed must be below {2**32}.")
-        require(self.max_cost is None or self.price, "--max-cost needs --price, in dollars a GPU-hour.")
+        require_at_most(self, total_batch_size=MOST_BATCH_TOKENS)
+        for name in ("max_cost", "budget"):
+            require(getattr(self, name) is None or self.price, f"{flag(name)} needs --price, in dollars a GPU-hour.")
         require(
             re.fullmatch(r"\w[\w.+=, -]*", self.name) and self.name.lower() not in OTHER_STAGES,
             f"--name {self.name!r} cannot be a run's folder. Use letters, digits and dashes, "
@@ -224,4 +242,6 @@ class RLSettings(TrainingSettings):
         require_positive(self, "questions_per_step", "max_tokens", "temperature", "eval_problems", "eval_samples")
         require_positive(self, "top_k", or_zero=True)
         require(self.num_samples > 1, "--num-samples must be 2 or more: a rollout is judged against the others.")
+        require_at_most(self, num_samples=MOST_SAMPLES, eval_samples=MOST_SAMPLES, max_tokens=MOST_TOKENS)
+        require_at_most(self, questions_per_step=MOST_ROLLOUTS // self.num_samples)
         require(self.top_k != 1, "With --top-k 1 all rollouts are the same, and nothing is learned. Raise it.")

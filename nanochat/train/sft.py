@@ -15,6 +15,7 @@ from nanochat.inference.dialogue import sample_replies
 from nanochat.inference.engine import Engine
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import fingerprint, remove
+from nanochat.runtime.saves import latest_save, read_save
 from nanochat.runtime.settings import flag
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.hyperparams import with_given
@@ -34,7 +35,7 @@ from nanochat.train.scaling import require_whole_rows
 from nanochat.train.schedule import FinetuneSchedule
 from nanochat.train.settings import SFTSettings
 from nanochat.train.sft_data import check_sources, open_sources, pack_conversations
-from nanochat.train.state import check_state, latest_save, load_state, read_save
+from nanochat.train.state import check_state, load_state
 from nanochat.train.supervised import SupervisedSteps
 from nanochat.train.trainer import Evaluation, Trainer
 
@@ -48,7 +49,7 @@ def sft(settings: SFTSettings) -> TrainingResult:
         # The settings, with the start model's context and batch as defaults.
         world.on_each(settings.check)
         start = world.on_each(lambda: ModelFolder.open(settings.model))
-        save = world.on_each(lambda: open_moments(settings.state, start))
+        save = world.on_each_disk(lambda: open_moments(settings.state, start))
         context = settings.max_seq_len or start.config.context
         batch = settings.total_batch_size or max(1, start.batch // context) * context
         world.on_each(lambda: require_whole_rows(batch, context))

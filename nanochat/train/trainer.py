@@ -1,15 +1,19 @@
-"""Everything around the loop that keeps a paid run alive: resuming, saving, stopping and evaluating.
+"""Everything around the loop that keeps a paid run alive: when to resume, save, stop and evaluate.
 
 The ranks vote after every micro-batch on whether to stop or save, so they always do either at the same step.
 """
 
 import gc
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
+
+from torch import Tensor
 
 from nanochat.checkpoint import save_model
 from nanochat.model.gpt import GPT
@@ -17,14 +21,19 @@ from nanochat.model.kernels import Kernels
 from nanochat.optim.rule import StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import duration, first_line, progress, say
-from nanochat.runtime.errors import RunError, Stopped
+from nanochat.runtime.errors import Diverged, RunError, Stopped, require
 from nanochat.runtime.metrics import rewind_metrics
+from nanochat.runtime.saves import latest_save, read_save
 from nanochat.runtime.wandb_mirror import mirror_to_wandb
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
-from nanochat.train.host import catch_stop_signals, collector_paused
+from nanochat.train.branch import advice_on_divergence
+from nanochat.train.host import catch_stop_signals, collector_paused, when_there_is_room
+from nanochat.train.limits import RunLimits
 from nanochat.train.loop import Loss, StepBatch, train
-from nanochat.train.state import Saver, latest_save, load_state, read_save
+from nanochat.train.run_models import RunModels
+from nanochat.train.saver import Saver
+from nanochat.train.state import load_state
 from nanochat.train.step_logger import StepLogger
 
 
@@ -55,14 +64,6 @@ class Evaluation:
     at_start: bool = False  # before the first update too
 
 
-@dataclass(frozen=True)
-class RunLimits:
-    save_every: int  # steps; -1 for never
-    save_seconds: float
-    deadline: float  # on the monotonic clock
-    deadline_flag: str
-
-
 @dataclass
 class Trainer:
     folder: Path
@@ -83,6 +84,9 @@ class Trainer:
         with self._resumed() as figures:
             owed = [evaluation for evaluation in evaluations if evaluation.key not in figures]
             if steps := range(self.step, source.steps):
+                if not self.limits.allows_one_step and self.world.any(time.monotonic() >= self.limits.deadline)[0]:
+                    raise Stopped(f"{self.limits.deadline_flag} reached")
+                self._models.offer(self.step, figures)
                 self._evaluate(owed)  # a kill may have come between this step's save and its evaluation
                 with collector_paused(), ExitStack() as steady:
                     self._logger.restart_clock()
@@ -105,8 +109,9 @@ class Trainer:
                             self._check_wandb()
                         self._stop_save_or_evaluate(evaluations, mid_step=update is None)
                 owed, figures = list(evaluations), {}
-            self._save_model()  # before the last evaluation, which may fail
-            return figures | self._evaluate(owed) | self._logger.times
+            self._save_the_end()  # before the last evaluation, which may fail
+            figures |= self._evaluate(owed)
+            return figures | self._models.conclude(figures) | self._logger.times
 
     @contextmanager
     def _resumed(self) -> Iterator[dict[str, Any]]:
@@ -114,25 +119,35 @@ class Trainer:
         world, steps, metrics = self.world, self._source.steps, self.folder / "metrics.jsonl"
         times = self._load_last_save()
         figures: dict[str, Any] = {}
-        for line in world.on_main(lambda: rewind_metrics(metrics, self.step)):
+        lines = world.on_main(lambda: rewind_metrics(metrics, self.step))
+        for line in lines:
             figures |= line if line["step"] == self.step else {}
         with ExitStack() as stack:
             stack.enter_context(catch_stop_signals(world))
             self._check_wandb: Callable[[], None] = lambda: None
             if self.wandb_name and world.is_main:
                 self._check_wandb = stack.enter_context(mirror_to_wandb(self.folder, self.wandb_name))
-            self._saver = Saver(self.folder / "state", world)
+            self._decay_start = getattr(self._source.schedule, "decay_start", 0)
+            self._saver = Saver(self.folder / "state", world, self.limits.keep_saves, self._decay_start)
+            self._models = RunModels(self.folder, world, self.optimizer, self._write_model, steps)
             self._next_save = time.monotonic() + self.limits.save_seconds
             stack.callback(self._saver.abandon)
+            stack.callback(self._models.wait)
             show = stack.enter_context(progress("step", steps, self.step))
-            self._logger = StepLogger(metrics, world, steps, self.model.config.flops_per_token, show, times)
+            config, advice = self.model.config, partial(advice_on_divergence, self.folder)
+            losses = math.log(config.vocab_size), advice, min(line.get("loss", math.inf) for line in [{}, *lines])
+            self._logger = StepLogger(metrics, world, steps, config.flops_per_token, show, times, *losses)
             try:
-                yield figures
-            except Stopped as cause:
-                self._save_now()
-                stop = Stopped(f"{cause} at step {self.step} of {steps}. Run the same command to go on.")
-                stop.echo = not world.is_main
-                raise stop from None
+                try:
+                    yield figures
+                except Stopped as cause:
+                    raise self._stop(str(cause)) from None
+            except Diverged as error:
+                self._saver.wait()
+                error.args = (
+                    f"{error} If the hardware was at fault, the same command resumes. {world.on_main(advice)}",
+                )
+                raise
 
     def _load_last_save(self) -> dict[str, float]:
         """Returns the seconds spent so far."""
@@ -140,6 +155,7 @@ class Trainer:
         record: dict[str, Any] = {"step": 0, "training_seconds": 0.0}
         if save is not None:
             record = self.world.on_main(lambda: read_save(save))
+            require(record["step"] <= self._source.steps, f"{save} is past this run's end. Raise --num-iterations.")
             say(f"Resuming from step {record['step']}.")
             self.world.on_each(lambda: load_state(save, self.optimizer))
         self.optimizer.publish_weights()
@@ -158,7 +174,7 @@ class Trainer:
             return
         if over_budget:
             raise Stopped(f"{limits.deadline_flag} reached")
-        if clock_says_save or self._is_due(limits.save_every):
+        if clock_says_save or self._is_due(limits.save_every) or self.step == self._decay_start:
             self._start_save()
             self._next_save = time.monotonic() + limits.save_seconds
         self._evaluate(evaluations)
@@ -176,6 +192,7 @@ class Trainer:
                     line = evaluation.measure(self.step)
                 self._logger.write({"step": self.step, **line})
                 figures |= line
+                self._models.offer(self.step, line)
             except Stopped:
                 raise
             except Exception as error:  # a figure is worth less than the run
@@ -185,11 +202,12 @@ class Trainer:
 
     def _start_save(self) -> None:
         self._logger.catch_up()  # so that no save holds a step that the metrics lack
+        self._models.wait()
         if failure := self._saver.wait():
             say(f"warning: step {self._saved_step} was not saved: {failure}. The save before it stands.")
             self._saved_step = -1
         if self._saved_step != self.step:
-            self._saver.start(self.step, self.optimizer, **self._logger.times)
+            self._saver.start(self.step, self.optimizer, self._logger.times)
             self._saved_step = self.step
         gc.collect()
         self._logger.restart_clock()
@@ -197,18 +215,29 @@ class Trainer:
     def _save_now(self) -> None:
         self._start_save()
         if failure := self._saver.wait():
+            self._saved_step = -1
             raise RunError(f"Step {self.step} was not saved: {failure}. The save before it stands.")
 
-    def _save_model(self) -> None:
+    def _save_the_end(self) -> None:
         self._start_save()
-        weights = self.optimizer.master_weights()
-        training = {"steps": self.step, "total_batch_size": self._source.batch}
-
-        def write() -> None:
-            if not all(weight.isfinite().all() for weight in weights.values()):
-                raise RunError("The last update left weights that are not finite. Lower the learning rates.")
-            save_model(self.folder / "model", self.model.config, weights, self.tokenizer, training)
-
-        self.world.on_main(write)
+        when_there_is_room(self.world, self.folder, lambda: self._models.save(self.step))
         say(f"Saved {self.folder / 'model'} after {duration(self._logger.times['training_seconds'])} of training.")
-        self._save_now()
+        when_there_is_room(self.world, self.folder, self._save_now)
+
+    def _stop(self, cause: str) -> Stopped:
+        """The state comes first: a node that is being taken away may have no time for more."""
+        when_there_is_room(self.world, self.folder, self._save_now)
+        message = f"{cause} at step {self.step} of {self._source.steps}."
+        if 0 < self.step < self._source.steps:
+            try:
+                self._models.save(self.step)
+                message += f" The unfinished model is in {self.folder / 'model'}."
+            except RunError as error:
+                say(f"warning: {error}")
+        more = " with a higher --budget" if cause.startswith("--budget") else ""
+        stop = Stopped(f"{message} Run the same command{more} to go on.")
+        stop.echo = not self.world.is_main
+        return stop
+
+    def _write_model(self, folder: Path, weights: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        save_model(folder, self.model.config, weights, self.tokenizer, notes | {"total_batch_size": self._source.batch})

@@ -17,8 +17,10 @@ from nanochat.optim.muon import Muon, orthogonalize
 from nanochat.optim.plain import PlainOptimizer
 from nanochat.optim.rule import Group, StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.saves import latest_save
 from nanochat.runtime.world import World
-from nanochat.train.state import Saver, latest_save, load_state
+from nanochat.train.saver import Saver
+from nanochat.train.state import load_state
 from tests.models import CPU, alone
 
 SETTINGS = StepSettings(0.7, 0.9, 0.5)

@@ -34,8 +34,8 @@ def test_several_ranks_compute_what_one_does(workspace, ranks, device_batch):
     nanochat(*onward(workspace, "many", 10, "--device-batch-size", device_batch), ranks=ranks)
     assert_alike(workspace, "many")
     assert metrics(workspace / "many", "val_bpb")[0][1] == pytest.approx(metrics(workspace / "one", "val_bpb")[0][1])
-    (whole,) = (file.stat().st_size for file in workspace.glob("one/state/*/rank_*"))
-    shares = [file.stat().st_size / whole for file in workspace.glob("many/state/*/rank_*")]
+    (whole,) = (file.stat().st_size for file in workspace.glob("one/state/*10/rank_*"))
+    shares = [file.stat().st_size / whole for file in workspace.glob("many/state/*10/rank_*")]
     assert shares == pytest.approx([1 / ranks] * ranks, abs=0.02 if ranks == 2 else 0.06)
 
 

@@ -18,10 +18,13 @@ from dev.chaos import run_chaos
 from nanochat.checkpoint import ModelFolder
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import RunError, Stopped, UserError
+from nanochat.runtime.saves import latest_save
 from nanochat.runtime.world import World
 from nanochat.train import pretrain, state
 from nanochat.train.groups import Rates, parameter_groups
-from nanochat.train.run import run_limits
+from nanochat.train.limits import run_limits
+from nanochat.train.run_models import RunModels
+from nanochat.train.saver import Saver
 from nanochat.train.supervised import SupervisedSteps
 from tests.helpers import command, in_process, metrics, nanochat
 from tests.models import CPU, alone
@@ -56,7 +59,7 @@ def test_twenty_and_twenty_steps_are_forty(workspace, monkeypatch, flags):
     stop = 19 if "bfloat16" in flags else 20  # with accumulation it stops inside the step, and drops it
     with pytest.raises(Stopped, match=f"SIGTERM at step {stop} of 40"):
         in_process(*fresh(workspace, "halves", 40, *flags))
-    assert saves(workspace / "halves") == [f"step_0000{stop}"] and not (workspace / "halves" / "model").exists()
+    assert saves(workspace / "halves") == ["step_000014", f"step_0000{stop}"]  # the decay starts at 14
     in_process(*fresh(workspace, "halves", 40, *flags))
     assert weights_bytes(workspace / "halves") == weights_bytes(workspace / "whole")
     for key, count in (("loss", 40), ("val_bpb", 4)):
@@ -76,7 +79,7 @@ def test_a_finished_run_is_untouched_and_other_settings_are_refused(workspace):
         in_process(*fresh(workspace, "run", 4, "--total-batch-size", 100, "--overwrite"))
     assert snapshot(workspace / "run") == before
     in_process(*fresh(workspace, "run", 2, "--overwrite"))
-    assert len(metrics(workspace / "run")) == 2 and saves(workspace / "run") == ["step_000002"]
+    assert len(metrics(workspace / "run")) == 2 and saves(workspace / "run") == ["step_000001", "step_000002"]
 
 
 def test_overwrite_deletes_only_what_is_ours_and_never_its_own_input(workspace):
@@ -126,15 +129,15 @@ def test_saves_come_by_the_clock(workspace, monkeypatch):
     before_step(monkeypatch, 4, crash)
     with pytest.raises(KeyError):
         in_process(*fresh(workspace, "run", 9, "--save-minutes", 1e-9))
-    assert saves(workspace / "run") == ["step_000004"]
+    assert saves(workspace / "run") == ["step_000003", "step_000004"]
 
 
 def test_training_goes_on_while_a_save_is_written_and_the_old_one_stands_until_then(workspace, monkeypatch):
     gate, real, seen = threading.Event(), state.save_tensors, []
 
-    def slow(tensors, path):
+    def slow(tensors, path, metadata):
         assert "step_000004" not in str(path) or gate.wait(60)
-        real(tensors, path)
+        real(tensors, path, metadata)
 
     def look():
         seen.extend(name for name in saves(workspace / "run") if not name.startswith("."))
@@ -143,18 +146,18 @@ def test_training_goes_on_while_a_save_is_written_and_the_old_one_stands_until_t
     monkeypatch.setattr(state, "save_tensors", slow)
     before_step(monkeypatch, 5, look)
     in_process(*fresh(workspace, "run", 6, "--save-every", 2))
-    assert seen == ["step_000002"] and saves(workspace / "run") == ["step_000006"]
+    assert seen == ["step_000002"] and saves(workspace / "run") == ["step_000002", "step_000006"]
 
 
 def test_a_full_disk_costs_that_save_alone(workspace, monkeypatch, capsys):
     in_process(*fresh(workspace, "whole", 9))
     real = state.save_tensors
 
-    def fills_up(tensors, path):
+    def fills_up(tensors, path, metadata):
         if "step_000002" not in str(path):
             path.write_bytes(b"half a file")
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(tensors, path)
+        real(tensors, path, metadata)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"Step 7 was not saved.*No space"):
         patch.setattr(state, "save_tensors", fills_up)
@@ -168,7 +171,7 @@ def test_a_full_disk_costs_that_save_alone(workspace, monkeypatch, capsys):
 
 def test_too_little_disk_is_found_before_training(workspace, monkeypatch):
     used = sum(file.stat().st_size for file in (workspace / "base").rglob("*.safetensors"))
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=used))  # no room for a second save
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=used))  # no room for a third save
     with pytest.raises(UserError, match="of disk"):
         in_process(*fresh(workspace, "run", 3))
     assert not (workspace / "run" / "metrics.jsonl").exists()
@@ -191,7 +194,7 @@ def test_a_bad_update_never_reaches_a_save(workspace, monkeypatch, bad_update):
     with monkeypatch.context() as patch, pytest.raises(RunError, match=f"loss is nan at step {bad_update + 1}"):
         patch.setattr(ShardedOptimizer, "step", step)
         in_process(*fresh(workspace, "run", 12, "--save-every", 3))
-    assert state.latest_save(workspace / "run" / "state").name == "step_000003"
+    assert latest_save(workspace / "run" / "state").name == f"step_00000{4 if bad_update > 4 else 3}"
     in_process(*fresh(workspace, "run", 12))
     assert [step for step, _ in metrics(workspace / "run")] == list(range(1, 13))
 
@@ -241,6 +244,8 @@ def test_resuming_and_evaluating_leave_no_second_copy_of_the_weights(workspace, 
         storages = [tensor.untyped_storage() for tensor in tensors if tensor.device == CPU]
         held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
 
+    for kind, name in ((Saver, "start"), (RunModels, "offer")):  # what a thread is writing is held only until then
+        monkeypatch.setattr(kind, name, lambda self, *a, real=getattr(kind, name): (real(self, *a), self.wait()))
     flags = ["--aspect-ratio", 64, "--fp8", "--total-batch-size", 64, "--eval-tokens", 64]
     before_step(monkeypatch, 2, count)
     in_process(*fresh(workspace, "straight", 3, *flags))

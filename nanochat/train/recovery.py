@@ -1,0 +1,71 @@
+"""What a run can go on from, when its folder is not as it was left: a save is damaged, or a part is gone."""
+
+import shutil
+from pathlib import Path
+
+from nanochat.checkpoint import ModelFolder
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import NewerFormat, UserError, require
+from nanochat.runtime.files import publish, remove
+from nanochat.runtime.metrics import read_metrics
+from nanochat.runtime.output_dir import DONE, EARLIER_METRICS, OutputDir
+from nanochat.runtime.saves import prune_saves, save_name, saved_steps
+from nanochat.train.saver import HAS_SAVED
+from nanochat.train.state import verify_save
+
+
+def recover(run: OutputDir) -> None:
+    """Afterwards a finished run has its model, and the latest save of any other is whole."""
+    states = run.folder / "state"
+    prune_saves(states, saved_steps(states))
+    logged = max((line["step"] for line in read_metrics(run.folder / "metrics.jsonl")), default=0)
+    if run.finished:
+        reopen_if_the_model_is_lost(run.folder, states / save_name(logged))
+    elif saved_steps(states):
+        fall_back_to_a_whole_save(states)
+    elif logged:
+        require(
+            not (run.folder / HAS_SAVED).exists(),
+            f"{states} is empty, but this run had saved, and reached step {logged}. "
+            "Put the saves back, or add --overwrite to start afresh.",
+        )
+        shutil.copyfile(run.folder / "metrics.jsonl", run.folder / EARLIER_METRICS)
+        say(f"Starting over: step {logged} was reached, but there is no save. {EARLIER_METRICS} keeps its figures.")
+
+
+def fall_back_to_a_whole_save(states: Path) -> None:
+    """Damaged saves are set aside and not deleted: the fault may be the disk's, and pass."""
+    damaged: dict[int, UserError] = {}
+    for step in reversed(saved_steps(states)):
+        try:
+            verify_save(states / save_name(step))
+        except NewerFormat:
+            raise
+        except UserError as error:
+            damaged[step] = error
+            continue
+        for later, damage in damaged.items():
+            publish(states / save_name(later), states / f"damaged_{later:06}")
+            say(f"warning: falling back to step {step}, since step {later} cannot be used. {damage}")
+        return
+    raise next(iter(damaged.values()))
+
+
+def reopen_if_the_model_is_lost(folder: Path, final: Path) -> None:
+    """The trainer then finds no step left to take, and writes the model from the final save."""
+    model = folder / "model"
+    try:
+        ModelFolder.open(model)
+        return
+    except NewerFormat:
+        raise
+    except UserError as error:
+        damage = str(error) if model.exists() else f"{model} is gone."
+    require(
+        final.exists(), f"{damage} So is the final save, from which it could be written. Add --overwrite to train anew."
+    )
+    verify_save(final)
+    if model.exists():  # someone may have changed it on purpose
+        publish(model, folder / "model_damaged")
+    remove(folder / DONE)
+    say(f"{model} is missing or damaged. Writing it again from {final}.")
