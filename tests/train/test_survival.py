@@ -245,7 +245,8 @@ def test_resuming_and_evaluating_leave_no_second_copy_of_the_weights(workspace, 
         held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
 
     for kind, name in ((Saver, "start"), (RunModels, "offer")):  # what a thread is writing is held only until then
-        monkeypatch.setattr(kind, name, lambda self, *a, real=getattr(kind, name): (real(self, *a), self.wait()))
+        real = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda self, *a, real=real: (real(self, *a), self.wait()))
     flags = ["--aspect-ratio", 64, "--fp8", "--total-batch-size", 64, "--eval-tokens", 64]
     before_step(monkeypatch, 2, count)
     in_process(*fresh(workspace, "straight", 3, *flags))
