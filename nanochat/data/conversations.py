@@ -4,16 +4,18 @@ OpenAI     {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant"
 ShareGPT   {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}
 Alpaca     {"instruction": "Translate", "input": "Hi", "output": "Salut"}
 TRL        {"prompt": "Hi", "completion": "Hello"}, each a text or a list of messages
+Questions  {"question": "Hi", "answer": "Hello"}, perhaps with `choices`
 
 Any field might change what should be learned. So each is taken out of its record as it is used, and whatever
 is left over is named to the user.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from nanochat.data.choices import ask, options_of, right_letter
 from nanochat.data.formats import plain_name
 from nanochat.data.messages import (
     Fields,
@@ -37,14 +39,31 @@ from nanochat.tokenizer.chat import Conversation, Message, Part, parts_of, text_
 TURN_LISTS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "prompt", "question")
 ANSWERS = ("output", "response", "completion", "answer")
+Item = TypeVar("Item")
 
 
 def read_conversations(
     path: Path, encoding: str | None = None, skip_bad: bool = False, report: bool = False
 ) -> Iterator[Conversation]:
-    """With `report`, ends by saying what was skipped, changed or left out."""
-    require(path.exists(), f"{path} does not exist. Give --data a file of conversations.")
-    require(path.is_file(), f"{path} is not a file. Give --data a .jsonl, .json, .csv or .parquet file.")
+    keys = *TURN_LISTS, *QUESTIONS
+    return read_each(path, keys, conversation_of, "conversations to learn from", encoding, skip_bad, report)
+
+
+def read_each(
+    path: Path,
+    keys: Sequence[str],
+    convert: Callable[[Fields, Notices], Item | None],
+    what: str,
+    encoding: str | None,
+    skip_bad: bool,
+    report: bool,
+) -> Iterator[Item]:
+    """`convert` returns None for a record that it skips, and raises ValueError for a malformed one.
+
+    With `report`, ends by saying what was skipped, changed or left out.
+    """
+    require(path.exists(), f"{path} does not exist. Give a file of {what}.")
+    require(path.is_file(), f"{path} is not a file. Give a .jsonl, .json, .csv or .parquet file.")
     notices, first_bad, found = Notices(), list[str](), False
 
     def on_bad(place: str, reason: str) -> None:
@@ -53,43 +72,34 @@ def read_conversations(
         first_bad[:] = first_bad or [f"{place}: {reason}"]
         notices[f"bad records skipped (the first is {first_bad[0]})"] += 1
 
-    for place, record in read_records(path, (*TURN_LISTS, *QUESTIONS), encoding, on_bad):
+    for place, record in read_records(path, keys, encoding, on_bad):
         try:
-            conversation = conversation_of(record, notices)
+            item = convert(record, notices)
         except ValueError as error:
             on_bad(place, str(error))
             continue
-        if conversation:
+        if item:
             found = True
-            yield conversation
+            yield item
     lines = [f"{notice}: {count:,}" for notice, count in notices.items()]
-    require(found, " ".join([f"{path} holds no conversations to learn from.", *(f"{line}." for line in lines)]))
+    require(found, " ".join([f"{path} holds no {what}.", *(f"{line}." for line in lines)]))
     for line in lines if report else ():
         say(f"{path.name}: {line}.")
 
 
 def conversation_of(record: Fields, notices: Notices) -> Conversation | None:
-    """None if there is nothing to learn from the record. Raises ValueError if it is malformed."""
     fields = fields_of(record, "the record")
-    if (turns := take(fields, *TURN_LISTS)) is not None:
-        messages = messages_of(turns, "the messages", notices)
-    elif any(plain_name(key) in QUESTIONS for key in record):
-        messages = _exchange(fields, any(plain_name(key) in ANSWERS for key in record), notices)
-    else:
-        keys = ", ".join(list(map(plain_name, record))[:10]) or "nothing"
-        raise ValueError(f"it needs `messages`, `conversations`, `instruction` or `prompt` filled in, and has {keys}")
-    if fields.get("system") and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": as_text(fields.pop("system"), "`system`")})
+    if "rejected" in fields and "chosen" in fields and not any(key in fields for key in (*ANSWERS, "messages")):
+        raise ValueError("it has `chosen` and `rejected` and no single reply, so it is for `nanochat dpo`")
+    messages = messages_in(record, fields, notices)
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError("it has no message from the assistant, so nothing to learn")
-    # In the unpaired preference data of TRL and LLaMA-Factory, false marks an answer to avoid.
-    verdicts = [fields.pop(key) for key in ("label", "kto_tag") if plain_name(fields.get(key)) in ("true", "false")]
-    if not is_learned(fields, notices) or "false" in map(plain_name, verdicts):
+    if is_unwanted(fields, notices):
         notices["records skipped because they are marked as not to be learned"] += 1
         return None
     note_unused(fields, notices)
 
-    conversation = _in_turns(messages, notices)
+    conversation = in_turns(messages, notices)
     opening = [text_of(message) for message in messages[: [m["role"] for m in messages].index("assistant")]]
     if opening and not "".join(opening).strip():
         notices["records skipped because the question is blank"] += 1
@@ -106,30 +116,66 @@ def conversation_of(record: Fields, notices: Notices) -> Conversation | None:
     return conversation
 
 
-def _exchange(fields: Fields, has_answer: bool, notices: Notices) -> list[Message]:
-    """One question and its answer, perhaps after earlier ones."""
-    messages: list[Message] = []
-    for pair in as_list(fields.pop("history", None) or [], "`history`"):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise ValueError("`history` must be a list of [question, answer] pairs")
-        messages.append({"role": "user", "content": as_text(pair[0], "a question in `history`")})
-        messages.append({"role": "assistant", "content": as_text(pair[1], "an answer in `history`")})
-    question, answer = take(fields, *QUESTIONS, default=""), take(fields, *ANSWERS, default="")
-    if not has_answer:
+def is_unwanted(fields: Fields, notices: Notices) -> bool:
+    """In the unpaired preference data of TRL and LLaMA-Factory, false marks an answer to avoid."""
+    verdicts = [fields.pop("label")] if plain_name(fields.get("label")) in ("true", "false") else []
+    verdicts.append(take(fields, "kto_tag"))
+    return not is_learned(fields, notices) or any(plain_name(each) in ("false", "0", "0.0") for each in verdicts)
+
+
+def messages_in(record: Fields, fields: Fields, notices: Notices, needs_answer: bool = True) -> list[Message]:
+    """All the messages of a record in any layout. `fields` are its filled ones, and lose those that are used."""
+    keys = list(map(plain_name, record))
+    if any(key in fields for key in TURN_LISTS):
+        return prompt_of(fields, notices)
+    if not any(key in QUESTIONS for key in keys):
+        had = ", ".join(keys[:10]) or "nothing"
+        raise ValueError(f"it needs `messages`, `conversations`, `instruction`, `prompt` or `question`, and has {had}")
+    if needs_answer and not any(key in ANSWERS for key in keys):
         raise ValueError("`output` is missing, as are `response`, `completion` and `answer`")
-    if _holds_messages(question):  # TRL learns only the completion, whoever spoke in the prompt
-        messages += map(unlearned, messages_of(question, "`prompt`", notices))
-    else:
-        texts = as_text(question, "the question"), as_text(take(fields, "input", "context", default=""), "`input`")
-        messages.append({"role": "user", "content": "\n\n".join(filter(str.strip, texts))})
-    if isinstance(answer, list) or (_holds_messages(answer) and _holds_messages(question)):
-        return messages + messages_of(answer, "`completion`", notices)
+    is_listed = any(holds_messages(fields.get(key)) for key in QUESTIONS)
+    messages, answer = prompt_of(fields, notices), take(fields, *ANSWERS, default="")
+    if has_choices(fields) and messages and text_of(messages[-1]).strip():
+        choices = fields.pop("choices")
+        messages[-1]["content"] = ask(text_of(messages[-1]), options_of(choices))
+        answer = right_letter(answer, choices) if str(answer).strip() else ""
+    if isinstance(answer, list) or (is_listed and holds_messages(answer)):
+        return messages + messages_of(answer, "the answer", notices)
     return [*messages, {"role": "assistant", "content": as_text(answer, "the answer")}]
 
 
-def _in_turns(messages: list[Message], notices: Notices) -> Conversation:
+def has_choices(fields: Fields) -> bool:
+    return fields.get("choices", "") not in ("", "[]", []) and not any(key in fields for key in TURN_LISTS)
+
+
+def prompt_of(fields: Fields, notices: Notices) -> list[Message]:
+    """A list of messages; or one question, perhaps after earlier exchanges. Either may have a system prompt."""
+    messages: list[Message] = []
+    if (turns := take(fields, *TURN_LISTS)) is not None:
+        messages = messages_of(turns, "the messages", notices)
+    else:
+        for pair in as_list(fields.pop("history", None) or [], "`history`"):
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise ValueError("`history` must be a list of [question, answer] pairs")
+            messages.append({"role": "user", "content": as_text(pair[0], "a question in `history`")})
+            messages.append({"role": "assistant", "content": as_text(pair[1], "an answer in `history`")})
+        question = take(fields, *QUESTIONS, default="")
+        if holds_messages(question):  # TRL learns only the completion, whoever spoke in the prompt
+            messages += map(unlearned, messages_of(question, "`prompt`", notices))
+        else:
+            texts = as_text(question, "the question"), as_text(take(fields, "input", "context", default=""), "`input`")
+            messages.append({"role": "user", "content": "\n\n".join(filter(str.strip, texts))})
+    for key in ("system", "system_prompt"):
+        if fields.get(key) and messages and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": as_text(fields.pop(key), f"`{key}`")})
+    return messages
+
+
+def in_turns(messages: list[Message], notices: Notices) -> Conversation:
     """As in the server, neighbours from one side become one turn, and a later system message is the user's."""
-    first = next(index for index, message in enumerate(messages) if message["role"] != "system")
+    first = next((index for index, message in enumerate(messages) if message["role"] != "system"), None)
+    if first is None:
+        raise ValueError("it has no message from the user")
     system = "\n\n".join(filter(None, map(text_of, messages[:first])))
     conversation: Conversation = []
     if messages[first]["role"] == "assistant":  # it opens with a greeting
@@ -149,5 +195,5 @@ def _in_turns(messages: list[Message], notices: Notices) -> Conversation:
     return conversation
 
 
-def _holds_messages(value: Any) -> bool:
-    return isinstance(value, list) or str(value).startswith(('[{"role"', '[{"content"'))
+def holds_messages(value: Any) -> bool:
+    return isinstance(value, list) or str(value).startswith(('[{"role"', '[{"content"', "[{'role'", "[{'content'"))

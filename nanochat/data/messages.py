@@ -1,7 +1,9 @@
 """One message of a user's file: who speaks, what is said, and which of it is to be learned."""
 
+import ast
 import json
 from collections import Counter
+from decimal import Decimal
 from itertools import groupby
 from typing import Any, Literal
 
@@ -19,7 +21,7 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "bot"), "assistant"),
 }
 PART_TYPES: dict[str, PartType] = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     "python": "python",
     "python_output": "python_output",
 }
@@ -42,10 +44,10 @@ def _message(turn: Any, what: str, notices: Notices) -> Message:
         raise ValueError(f"{what} calls a function, and the only tool is a part of type `python`")
     content = take(fields, "content", "value", "text", "refusal")
     if isinstance(content, list):
-        parts = [_part(part, f"a part of {what}", notices) for part in content]
+        parts = [part for each in content if (part := _part(each, f"a part of {what}", notices))]
     else:
         text = as_text(content, f"the content of {what}")
-        parts = _spans(text, take(fields, "train_detail", "training_detail") or [], what)
+        parts = _spans(text, take(fields, "train_detail", "training_detail"), what)
     message: Message = {"role": role, "content": parts}
     if role != "assistant":
         if any(part["type"] != "text" for part in parts):
@@ -55,16 +57,21 @@ def _message(turn: Any, what: str, notices: Notices) -> Message:
         message["content"] = text_of(message)
     elif not is_learned(fields, notices):
         message = unlearned(message)
+    elif parts and not parts[-1].get("learned", True) and any(part.get("learned", True) for part in parts):
+        parts.append(new_part("", True))  # as in axolotl, a reply that is learned at all learns to end
     note_unused(fields, notices)
     return message
 
 
-def _part(part: Any, what: str, notices: Notices) -> Part:
+def _part(part: Any, what: str, notices: Notices) -> Part | None:
     fields = {"text": part} if isinstance(part, str) else fields_of(part, what)
     kind = plain_name(fields.pop("type", "text"))
+    if kind in ("reasoning", "thinking"):
+        note_unused({kind: part}, notices)
+        return None
     if kind not in PART_TYPES:
         raise ValueError(f"{what} has the type {kind!r}, and must have text, python or python_output")
-    text = as_text(take(fields, "text", "value"), f"the text of {what}")
+    text = as_text(take(fields, "text", "value", "refusal"), f"the text of {what}")
     learned = is_learned(fields, notices)
     note_unused(fields, notices)
     return new_part(text, learned, PART_TYPES[kind])
@@ -72,7 +79,7 @@ def _part(part: Any, what: str, notices: Notices) -> Part:
 
 def _spans(text: str, details: Any, what: str) -> list[Part]:
     """Axolotl lists ranges of characters, both ends included. Only those marked `train` are learned."""
-    if not details:
+    if details is None:
         return [new_part(text, True)]
     try:
         ranges = sorted((int(d["begin_offset"]), int(d["end_offset"]) + 1) for d in details if d["train"])
@@ -135,9 +142,9 @@ def take(fields: Fields, *names: str, default: Any = None) -> Any:
 
 def as_list(value: Any, what: str) -> list[Any]:
     if isinstance(value, str) and value.lstrip().startswith("["):  # JSON inside a cell of a table
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
+        try:  # pandas writes a list as Python does
+            value = ast.literal_eval(value) if value.lstrip("[{ ").startswith("'") else json.loads(value)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise ValueError(f"{what} cannot be read as JSON") from None
     if not isinstance(value, list):
         raise ValueError(f"{what} must be a list")
@@ -145,7 +152,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def as_text(value: Any, what: str) -> str:
-    if type(value) in (int, float):  # the answer to a sum
+    if isinstance(value, int | float | Decimal):  # the answer to a sum, or true or false
         return str(value)
     if not isinstance(value, str):
         raise ValueError(f"{what} is {'missing' if value is None else 'not text'}")

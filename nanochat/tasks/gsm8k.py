@@ -4,16 +4,15 @@ There are 7*8=<<7*8=56>>56 slices.   →   There are 7*8= [call 7*8] [output 56]
 """
 
 import re
-from decimal import Decimal
 from pathlib import Path
 
 from nanochat.tasks.table import Row, TableTask, locate
-from nanochat.tasks.task import NUMBER, Problem, exchange, number, said, tool_call
+from nanochat.tasks.task import Problem, exchange, said, tool_call
 from nanochat.tokenizer.chat import Conversation, Part, parts_of
 
 SPLITS = ("train", "test")
 MARKED_SUM = re.compile(r"<<([^<>]*)=([^<>=]*)>>")
-FINAL_ANSWER = re.compile(rf"####\s*({NUMBER})")
+FINAL_ANSWER = re.compile(r"#### (-?[0-9.,]+)")
 
 
 def load(split: str, task_data: Path | None) -> TableTask:
@@ -40,7 +39,11 @@ def problem(row: Row) -> Problem:
     return Problem(row["question"], lambda reply: float(final_answer(reply) == answer), solution)
 
 
-def final_answer(reply: list[Part]) -> Decimal | None:
-    """The number after ####. Only the first counts, so a reply has one guess."""
+def final_answer(reply: list[Part]) -> str | None:
+    """The number after the first ####, without its commas.
+
+    It is compared as text, so 18.0 is not 18. That is the rule of GSM8K's authors and of karpathy/nanochat, and a
+    kinder one, such as that of `answers.py`, would give scores that do not compare with theirs.
+    """
     match = FINAL_ANSWER.search(said(reply))
-    return number(match[1]) if match else None
+    return match[1].replace(",", "") if match else None

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from typing import Protocol
@@ -29,9 +29,14 @@ class Problem:
     """A question whose replies can be marked: what `eval` scores and `rl` learns from."""
 
     question: str
-    reward: Callable[[list[Part]], float]  # of a reply's parts, from 0 to 1
+    reward: Callable[[list[Part]], float]  # of a reply's parts; 1 or more counts as right
     solution: str | list[Part]  # a reply that earns 1
     letters: str = ""  # multiple choice: scored by the highest logit among these
+    before: Conversation = field(default_factory=list)  # a system message, or earlier turns
+
+    @property
+    def prompt(self) -> Conversation:
+        return [*self.before, {"role": "user", "content": self.question}]
 
 
 @dataclass(frozen=True)

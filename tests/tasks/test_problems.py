@@ -40,8 +40,11 @@ def test_gsm8ks_own_answers_score_full_marks_and_other_numbers_none():
 @pytest.mark.parametrize(
     ("reply", "reward"),
     [
-        (text("####18."), 1),
-        (text("#### 18.00 dollars"), 1),
+        (text("So\n#### 1,8 dollars"), 1),
+        (text("####18"), 0),  # these four are wrong by the published rule
+        (text("#### 18."), 0),
+        (text("#### 18.00"), 0),
+        (text("#### $18"), 0),
         (text("It is 18"), 0),
         (text("#### -18"), 0),
         (text("#### 18.5"), 0),
