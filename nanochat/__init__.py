@@ -10,9 +10,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nanochat.api import Model, RunError, Stopped, UserError, evaluate, load, prepare, pretrain, rl, sft
+    from nanochat.api import Model, RunError, Stopped, UserError, dpo, evaluate, load, prepare, pretrain, rl, sft
 
-__all__ = ["Model", "RunError", "Stopped", "UserError", "evaluate", "load", "prepare", "pretrain", "rl", "sft"]
+__all__ = ["Model", "RunError", "Stopped", "UserError", "dpo", "evaluate", "load", "prepare", "pretrain", "rl", "sft"]
 
 
 def __getattr__(name: str) -> Any:

@@ -32,13 +32,14 @@ from nanochat.runtime.hardware import choose_device, choose_dtype
 from nanochat.runtime.settings import flag
 from nanochat.runtime.world import World
 from nanochat.tokenizer.chat import Conversation, render
+from nanochat.train import dpo as preference
 from nanochat.train import pretrain as pretraining
 from nanochat.train import rl as reinforcement
 from nanochat.train import sft as finetuning
 from nanochat.train.run import TrainingResult
-from nanochat.train.settings import PretrainSettings, RLSettings, SFTSettings
+from nanochat.train.settings import DPOSettings, PretrainSettings, RLSettings, SFTSettings
 
-__all__ = ["Model", "RunError", "Stopped", "UserError", "evaluate", "load", "prepare", "pretrain", "rl", "sft"]
+__all__ = ["Model", "RunError", "Stopped", "UserError", "dpo", "evaluate", "load", "prepare", "pretrain", "rl", "sft"]
 
 Settings = TypeVar("Settings")
 
@@ -77,6 +78,12 @@ def rl(**keywords: Any) -> TrainingResult:
     """`nanochat rl`, with its flags as keywords: `rl(model=chat.model_path, task="stories")`."""
     with _call("rl", RLSettings, keywords) as settings:
         return reinforcement.rl(settings)
+
+
+def dpo(**keywords: Any) -> TrainingResult:
+    """`nanochat dpo`, with its flags as keywords: `dpo(model=chat.model_path, data="pairs.jsonl")`."""
+    with _call("dpo", DPOSettings, keywords) as settings:
+        return preference.dpo(settings)
 
 
 def evaluate(**keywords: Any) -> dict[str, Any]:

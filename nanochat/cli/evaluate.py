@@ -1,12 +1,22 @@
 """`nanochat eval`: score a model."""
 
+import re
 from typing import Any
 
 from nanochat.evals.results import TaskResult, is_capped
-from nanochat.evals.settings import EvalSettings
+from nanochat.evals.settings import NO_FILE, EvalSettings
 from nanochat.runtime.console import is_main_process, print_table, say
 
 SUITE_NAMES = {"core": "CORE", "chat": "ChatCORE"}
+
+
+def rewrite_flags(flags: list[str]) -> list[str]:
+    """`--task` is how `rl` spells it, and `--samples` may come without a file."""
+    rewritten = []
+    for word, following in zip(flags, [*flags[1:], "--"], strict=False):
+        rewritten.append(re.sub(r"^--task(?==|$)", "--tasks", word))
+        rewritten += [NO_FILE] if word == "--samples" and following.startswith("--") else []
+    return rewritten
 
 
 def main(settings: EvalSettings) -> None:
@@ -24,9 +34,9 @@ def main(settings: EvalSettings) -> None:
 
 
 def print_tasks(suite: str, report: dict[str, Any]) -> None:
-    tasks, members, figures = report["tasks"], report["suite_tasks"], ("accuracy", "stderr", "centered")
-    rows = [(label, f"{task['examples']:,}", *(f"{task[key]:.4f}" for key in figures)) for label, task in tasks.items()]
-    print_table(("task", "examples", *figures), rows)
+    tasks, members = report["tasks"], report["suite_tasks"]
+    rows = [{"task": label, **cells(task)} for label, task in tasks.items()]
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
     if counted := [TaskResult(**task) for label, task in tasks.items() if label in members]:
         limits = [f"capped at {report['max_per_task']:,} a task"] if is_capped(counted) else []
         if len(counted) < len(members):
@@ -35,5 +45,15 @@ def print_tasks(suite: str, report: dict[str, Any]) -> None:
         print(f"{title}: {report[key]:.4f}, standard error {report[f'{key}_stderr']:.4f}")
         if limits:
             say(f"This was part of {suite}: do not compare it with published scores.")
-    if others := [label for label in tasks if label not in members]:
+    if others := [label for label in tasks if members and label not in members]:
         say(f"Not part of {suite}: {', '.join(others)}.")
+
+
+def cells(task: dict[str, Any]) -> dict[str, str]:
+    last = ("reward", "reward_stderr") if "reward" in task else ("stderr", "centered")
+    return {
+        "examples": f"{task['examples']:,}",
+        "accuracy": f"{task['accuracy']:.4f}",
+        "95% interval": "{:.3f}-{:.3f}".format(*task["interval"]),
+        **{key: f"{task[key]:.4f}" for key in last},
+    }

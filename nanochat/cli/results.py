@@ -8,7 +8,12 @@ from nanochat.runtime.console import duration, is_main_process
 if TYPE_CHECKING:
     from nanochat.train.run import TrainingResult
 
-SCORES = {"val_bpb": ", val_bpb {:.4f}", "core": ", core {:.4f}", "val_reward": ", held-out reward {:.3f}"}
+SCORES = {
+    "val_bpb": ", val_bpb {:.4f}",
+    "core": ", core {:.4f}",
+    "val_reward": ", held-out reward {:.3f}",
+    "val_accuracy": ", held-out preference accuracy {:.3f}",
+}
 
 
 def print_result(result: "TrainingResult") -> None:

@@ -24,6 +24,7 @@ VERBS = {
     "pretrain": "train a model on the rows",
     "sft": "fine-tune a model on conversations",
     "rl": "improve a chat model by rewarding its right answers",
+    "dpo": "teach a chat model which of two replies is better",
     "eval": "score a model: CORE, bits per byte or the chat tasks",
     "generate": "continue a text",
     "chat": "talk to a model in the terminal",
@@ -35,7 +36,7 @@ VERBS = {
     "sweep": "train many sizes, and fit scaling laws",
 }
 MODULES = {"eval": "evaluate", "import": "convert"}  # names that Python has taken
-LOGGED = "data", "tokenizer", "pack", "fetch", "pretrain", "sft", "rl", "eval"  # they work on a workspace
+LOGGED = "data", "tokenizer", "pack", "fetch", "pretrain", "sft", "rl", "dpo", "eval"  # they work on a workspace
 
 
 def usage() -> str:

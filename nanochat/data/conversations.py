@@ -165,6 +165,10 @@ def prompt_of(fields: Fields, notices: Notices) -> list[Message]:
         else:
             texts = as_text(question, "the question"), as_text(take(fields, "input", "context", default=""), "`input`")
             messages.append({"role": "user", "content": "\n\n".join(filter(str.strip, texts))})
+    return with_system(messages, fields)
+
+
+def with_system(messages: list[Message], fields: Fields) -> list[Message]:
     for key in ("system", "system_prompt"):
         if fields.get(key) and messages and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": as_text(fields.pop(key), f"`{key}`")})

@@ -25,7 +25,9 @@ def prompt_hash(conversation: Conversation) -> int:
 def cutoff(hashes: Iterable[int], share: float) -> int:
     """Examples with a hash below this are held out: that share of them, but at least one, and never all."""
     ordered = sorted(hashes)
-    require(ordered[0] < ordered[-1], f"--val {share:g} needs at least two different prompts. Give more, or --val FILE.")
+    require(
+        ordered[0] < ordered[-1], f"--val {share:g} needs at least two different prompts. Give more, or --val FILE."
+    )
     return min(ordered[max(1, round(share * len(ordered))) - 1] + 1, ordered[-1])
 
 
@@ -57,4 +59,6 @@ def split(
         say("There are too few prompts to hold some out. For a score, give others with --val FILE.")
         return items, []
     below = 0 if val == 0 else cutoff(map(hashed, items), val or DEFAULT_SHARE)
-    return [item for item in items if hashed(item) >= below], sorted((i for i in items if hashed(i) < below), key=hashed)
+    return [item for item in items if hashed(item) >= below], sorted(
+        (i for i in items if hashed(i) < below), key=hashed
+    )

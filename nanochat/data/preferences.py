@@ -6,12 +6,20 @@ LLaMA-Factory  the prompt in Alpaca's or ShareGPT's layout, then `chosen` and `r
 OpenAI         {"input": {"messages": [...]}, "preferred_output": [...], "non_preferred_output": [...]}
 """
 
-from collections.abc import Iterator
-from os.path import commonprefix
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanochat.data.conversations import QUESTIONS, TURN_LISTS, holds_messages, in_turns, prompt_of, read_each
+from nanochat.data.conversations import (
+    QUESTIONS,
+    TURN_LISTS,
+    holds_messages,
+    in_turns,
+    prompt_of,
+    read_each,
+    with_system,
+)
 from nanochat.data.formats import plain_name
 from nanochat.data.messages import (
     Fields,
@@ -52,17 +60,20 @@ def preference_of(record: Fields, notices: Notices) -> Preference | None:
     has_prompt = any(key in (*QUESTIONS, *TURN_LISTS) for key in [*keys, *fields])
     if not has_prompt and not holds_messages(chosen):
         texts = as_text(chosen, "`chosen`"), as_text(rejected, "`rejected`")
-        fields["prompt"] = commonprefix(texts).removesuffix(" ")  # the space belongs to the next word's token
+        words = [re.findall(r"\s*\S+", text) for text in texts]  # a space goes with the next word, as in tokens
+        fields["prompt"] = "".join(words[0][: _shared(words[0][:-1], words[1][:-1])])
         chosen, rejected = (text[len(fields["prompt"]) :] for text in texts)
     better, worse = _reply(chosen, "`chosen`", notices), _reply(rejected, "`rejected`", notices)
 
     if better and better[0]["role"] != "assistant":  # each side repeats the prompt
-        shared = len(commonprefix([better[:-1], worse[:-1]]))  # type: ignore[type-var, arg-type]
-        repeated, better, worse = better[:shared], better[shared:], worse[shared:]
-        if (stated := take(fields, "prompt")) and not holds_messages(stated) and stated not in map(text_of, repeated):
-            notices["times that `prompt` was left out, for the other one that `chosen` opens with"] += 1
-        fields["messages"] = repeated
-    prompt = [*map(unlearned, prompt_of(fields, notices))]
+        shared = _shared(better[:-1], worse[:-1])
+        prompt, better, worse = with_system(better[:shared], fields), better[shared:], worse[shared:]
+        stated = _reply(fields.get("prompt", ""), "`prompt`", Notices())
+        if set(map(text_of, stated)) <= set(map(text_of, prompt)):
+            fields.pop("prompt", None)  # any other is named among the fields that are left out
+    else:
+        prompt = prompt_of(fields, notices)
+    prompt = [*map(unlearned, prompt)]
     if not all(side and side[0]["role"] == side[-1]["role"] == "assistant" for side in (better, worse)):
         raise ValueError("`chosen` and `rejected` must be the assistant's replies to one and the same prompt")
 
@@ -85,3 +96,8 @@ def _reply(value: Any, what: str, notices: Notices) -> list[Message]:
     if isinstance(value, dict) or holds_messages(value):
         return messages_of([value] if isinstance(value, dict) else value, what, notices)
     return [{"role": "assistant", "content": as_text(value, what)}]
+
+
+def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """How many items they open with in common."""
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

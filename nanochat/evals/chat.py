@@ -28,8 +28,10 @@ from nanochat.runtime.console import progress
 from nanochat.runtime.errors import RunError, require
 from nanochat.runtime.world import World
 from nanochat.tasks.catalog import SCORABLE, open_problems
+from nanochat.tasks.questions import is_file_name, read_problems, rewarded
+from nanochat.tasks.reward import RewardFunction
 from nanochat.tasks.task import Problem
-from nanochat.tokenizer.chat import Part, parse_reply, parts_of, render_question
+from nanochat.tokenizer.chat import Part, parse_reply, parts_of, render
 
 BASELINES = {"ARC-Easy": 0.25, "ARC-Challenge": 0.25, "MMLU": 0.25, "GSM8K": 0.0, "HumanEval": 0.0}  # ChatCORE's tasks
 MAX_TOKENS = 512
@@ -43,6 +45,8 @@ Item = TypeVar("Item")
 class ChatSample:
     task: str
     index: int  # among the task's problems, in their own order
+    question: str
+    answer: str
     reply: list[Part]
     scores: list[float | None]  # multiple choice: each letter's loss; None where it is not finite
     reward: float
@@ -54,20 +58,30 @@ class Answer(NamedTuple):
     scores: list[float | None]
 
 
-def open_chat_tasks(names: Sequence[str], task_data: Path | None) -> dict[str, list[Problem]]:
+def open_chat_tasks(
+    names: Sequence[str],
+    task_data: Path | None,
+    reward: RewardFunction | None = None,
+    encoding: str | None = None,
+    skip_bad: bool = False,
+) -> dict[str, list[Problem]]:
     """The test problems by label; without `names`, ChatCORE's. ARC-Easy and arc_easy are the same task."""
 
     def catalog_name(label: str) -> str:
         return label.lower().replace("-", "_")
 
-    labels = {catalog_name(label): label for label in (*SCORABLE, *BASELINES)}
-    for name in names:
-        require(
-            catalog_name(name) in labels,
-            f"--suite chat has no task {name!r}. Choose from {', '.join(labels.values())}.",
-        )
-    chosen = dict.fromkeys(map(catalog_name, names or BASELINES))
-    return {labels[name]: open_problems(name, "test", task_data) for name in chosen}
+    labels, tasks = {catalog_name(label): label for label in (*SCORABLE, *BASELINES)}, {}
+    for name in dict.fromkeys(names or BASELINES):
+        if label := labels.get(catalog_name(name)):
+            problems = open_problems(catalog_name(name), "test", task_data)
+            tasks[label] = [rewarded(problem, reward) for problem in problems] if reward else problems
+        else:
+            choices = ", ".join(labels.values())
+            require(is_file_name(name), f"--suite chat has no task {name!r}. Give a file, or choose from {choices}.")
+            short = Path(name).name
+            label = name if short in (*tasks, *labels.values()) else short
+            tasks[label] = read_problems(Path(name), reward, encoding, skip_bad)
+    return tasks
 
 
 def check_marking(tasks: dict[str, list[Problem]]) -> None:
@@ -89,7 +103,7 @@ def evaluate_chat(
         Random(1337).shuffle(indices)  # MMLU is sorted by subject, so its first problems are no fair sample
         scored = _score_task(engine, label, problems, indices[:max_per_task], world)
         guessing = fmean(1 / len(problem.letters) if problem.letters else 0 for problem in problems)
-        results[label] = summarize([sample.reward for sample in scored], BASELINES.get(label, guessing), len(problems))
+        results[label] = summarize([sample.correct for sample in scored], BASELINES.get(label, guessing), len(problems))
         samples += scored
     return results, samples
 
@@ -104,7 +118,8 @@ def _score_task(
             with ThreadPoolExecutor(MARKERS) as pool:
                 rewards = list(pool.map(lambda problem, given: problem.reward(given.reply), asked, answers))
             for index, given, reward in zip(batch, answers, rewards, strict=True):
-                yield ChatSample(label, index, given.reply, given.scores, reward, reward == 1)
+                problem = problems[index]
+                yield ChatSample(label, index, problem.question, problem.answer, *given, reward, reward >= 1)
 
     longest_first = sorted(indices, key=lambda index: -len(problems[index].question))  # like lengths pad least
     samples: list[ChatSample] = []
@@ -117,12 +132,17 @@ def _score_task(
 
 def answer(engine: Engine, problems: list[Problem]) -> list[Answer]:
     tokenizer = engine.tokenizer
-    prompts = [[tokenizer.bos, *render_question(tokenizer, problem.question)] for problem in problems]
-    if all(problem.letters for problem in problems):
-        logits = _next_logits(engine, prompts)
-        return [_choose(engine, row, problem.letters) for row, problem in zip(logits, problems, strict=True)]
-    replies = engine.generate([Request(prompt, MAX_TOKENS) for prompt in prompts])
-    return [Answer(parse_reply(tokenizer, reply), []) for reply in replies]
+    prompts = [render(tokenizer, problem.prompt)[0] for problem in problems]
+    to_choose = [prompt for prompt, problem in zip(prompts, problems, strict=True) if problem.letters]
+    to_write = [prompt for prompt, problem in zip(prompts, problems, strict=True) if not problem.letters]
+    logits = iter(_next_logits(engine, to_choose) if to_choose else ())
+    replies = iter(engine.generate([Request(prompt, MAX_TOKENS) for prompt in to_write]) if to_write else ())
+    return [
+        _choose(engine, next(logits), each.letters)
+        if each.letters
+        else Answer(parse_reply(tokenizer, next(replies)), [])
+        for each in problems
+    ]
 
 
 @torch.no_grad()

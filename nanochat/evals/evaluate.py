@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,11 +15,11 @@ from nanochat.data.packed import PackedCorpus
 from nanochat.evals.batching import batch_tokens
 from nanochat.evals.bpb import bits_per_byte, validate_sources
 from nanochat.evals.bundle import open_bundle
-from nanochat.evals.chat import BASELINES, BATCH_PROBLEMS, check_marking, evaluate_chat, open_chat_tasks
+from nanochat.evals.chat import BASELINES, BATCH_PROBLEMS, ChatSample, check_marking, evaluate_chat, open_chat_tasks
 from nanochat.evals.choice import choose_scorer
 from nanochat.evals.core import evaluate_core
 from nanochat.evals.hf_scoring import HfScorer
-from nanochat.evals.results import TaskResult, is_capped, suite_score, suite_stderr
+from nanochat.evals.results import TaskResult, is_capped, suite_score, suite_stderr, with_rewards
 from nanochat.evals.scoring import Scorer
 from nanochat.evals.settings import EvalSettings
 from nanochat.inference.engine import Engine
@@ -27,16 +28,21 @@ from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, require
 from nanochat.runtime.files import require_writable, write_record, write_text
 from nanochat.runtime.machine import open_machine
+from nanochat.runtime.settings import require_positive
 from nanochat.runtime.world import World
+from nanochat.tasks.questions import is_file_name
+from nanochat.tasks.reward import open_reward
+from nanochat.tasks.task import said
 
 HF = "hf:"
+MISSES_SHOWN = 5
 Report = dict[str, Any]
 SUITES_OF_FLAG = {
     "tasks": ("core", "chat"),
     "max_per_task": ("core", "chat"),
     "samples": ("core", "chat"),
     "bundle": ("core",),
-    "task_data": ("chat",),
+    **dict.fromkeys(("task_data", "reward", "encoding", "skip_bad"), ("chat",)),
 }
 
 
@@ -58,15 +64,23 @@ def check(settings: EvalSettings) -> None:
         settings.suite == "core" or not settings.model.startswith(HF),
         "An hf: model has its own tokens. Use --suite core.",
     )
+    require_positive(settings, "reward_seconds")
+    files = [name for name in settings.task_names if is_file_name(name)]
+    require(settings.suite == "chat" or not files, "A file of questions is scored by --suite chat. Add that.")
+    require(settings.tasks or not settings.reward, "--reward marks the replies to --tasks FILE. Add that.")
+    require(settings.suite == "chat" or settings.samples == settings.samples_file, "--samples needs a file.")
     for name, suites in SUITES_OF_FLAG.items():
         flag = name.replace("_", "-")
         require(
             settings.suite in suites or not getattr(settings, name),
             f"--{flag} is for --suite {' or '.join(suites)}. Drop it.",
         )
-    outputs = {flag: getattr(settings, flag).resolve() for flag in ("json", "samples") if getattr(settings, flag)}
+    given = {"json": settings.json, "samples": settings.samples_file}
+    outputs = {flag: path.resolve() for flag, path in given.items() if path}
     require(len(set(outputs.values())) == len(outputs), "--json and --samples must be different files.")
     for flag, path in outputs.items():
+        is_input = any(path == Path(name).expanduser().resolve() for name in files)
+        require(not is_input, f"--{flag} would write over the questions in {path}. Choose another file.")
         require_writable(path, f"--{flag}")
 
 
@@ -86,14 +100,30 @@ def run_core(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[
 
 def run_chat(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
     folder = world.on_each(lambda: ModelFolder.open(Path(settings.model)))
-    tasks = world.on_each(lambda: open_chat_tasks(settings.task_names, settings.task_data))
-    world.on_each(lambda: check_marking(tasks))
-    model, kernels = load_for_inference(folder, world, dtype)
-    engine = Engine(model, folder.tokenizer, kernels, BATCH_PROBLEMS, fixed_shapes=world.device.type == "cuda")
-    results, samples = evaluate_chat(engine, tasks, world, settings.max_per_task)
-    return suite_report("ChatCORE", list(BASELINES), results, settings.max_per_task), [
-        vars(sample) for sample in samples
-    ]
+    with ExitStack() as stack:
+        reward = world.on_each(lambda: stack.enter_context(open_reward(settings.reward, settings.reward_seconds)))
+        reading = settings.task_data, reward, settings.encoding, settings.skip_bad
+        tasks = world.on_each(lambda: open_chat_tasks(settings.task_names, *reading))
+        if not reward:
+            world.on_each(lambda: check_marking({label: tasks[label] for label in tasks if label in BASELINES}))
+        model, kernels = load_for_inference(folder, world, dtype)
+        engine = Engine(model, folder.tokenizer, kernels, BATCH_PROBLEMS, fixed_shapes=world.device.type == "cuda")
+        results, samples = evaluate_chat(engine, tasks, world, settings.max_per_task)
+    for label in tasks:
+        scored = [sample for sample in samples if sample.task == label]
+        if reward:
+            results[label] = with_rewards(results[label], [sample.reward for sample in scored])
+        if settings.samples:
+            show_misses(label, scored, settings.samples_file)
+    members = [] if reward else list(BASELINES)  # marked by another rule, they are not ChatCORE's tasks
+    return suite_report("ChatCORE", members, results, settings.max_per_task), [vars(sample) for sample in samples]
+
+
+def show_misses(label: str, samples: list[ChatSample], file: Path | None) -> None:
+    misses = [sample for sample in samples if not sample.correct]
+    for miss in misses[: MISSES_SHOWN if file else None]:
+        say(f"\nquestion: {miss.question}\nexpected: {miss.answer}\n   reply: {said(miss.reply)}")
+    say(f"\n{label}: {len(misses):,} misses in {len(samples):,}." + (f" Every reply is in {file}." if file else ""))
 
 
 def suite_report(suite: str, members: list[str], tasks: dict[str, TaskResult], cap: int | None) -> Report:
@@ -103,12 +133,17 @@ def suite_report(suite: str, members: list[str], tasks: dict[str, TaskResult], c
     return {
         suite.lower(): score,
         f"{suite.lower()}_stderr": stderr,
-        "complete": len(counted) == len(members) and not is_capped(counted),
+        "complete": 0 < len(counted) == len(members) and not is_capped(counted),
         "suite_tasks": members,
         "capped": is_capped(tasks.values()),
         "max_per_task": cap,
-        "tasks": {label: asdict(task) for label, task in tasks.items()},
+        "tasks": {label: figures_of(task) for label, task in tasks.items()},
     }
+
+
+def figures_of(task: TaskResult) -> Report:
+    """As JSON will hold them."""
+    return {key: value for key, value in asdict(task).items() if value is not None} | {"interval": list(task.interval)}
 
 
 def run_bpb(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
@@ -133,5 +168,5 @@ SUITES = {"core": run_core, "bpb": run_bpb, "chat": run_chat}
 def save(settings: EvalSettings, report: Report, samples: list[Report]) -> None:
     if settings.json:
         write_record(settings.json.resolve(), "eval", report)
-    if settings.samples:
-        write_text(settings.samples.resolve(), "".join(json.dumps(sample) + "\n" for sample in samples))
+    if settings.samples_file:
+        write_text(settings.samples_file.resolve(), "".join(json.dumps(sample) + "\n" for sample in samples))

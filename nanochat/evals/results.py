@@ -7,8 +7,8 @@ how much it would move with another training run.
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from statistics import fmean, pstdev
+from dataclasses import dataclass, replace
+from statistics import NormalDist, fmean, pstdev
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,27 @@ class TaskResult:
     centered: float
     examples: int  # that were scored
     available: int
+    interval: tuple[float, float]  # of the accuracy, at 95%
+    reward: float | None = None  # the mean, if the user's function gave the marks
+    reward_stderr: float | None = None
 
 
 def summarize(marks: Sequence[float], baseline: float, available: int) -> TaskResult:
     """For marks of 0 and 1, the standard error is the familiar √(p(1−p)/n)."""
     accuracy, stderr = fmean(marks), pstdev(marks) / math.sqrt(len(marks))
-    return TaskResult(accuracy, stderr, baseline, (accuracy - baseline) / (1 - baseline), len(marks), available)
+    centered, interval = (accuracy - baseline) / (1 - baseline), wilson_interval(accuracy, len(marks))
+    return TaskResult(accuracy, stderr, baseline, centered, len(marks), available, interval)
+
+
+def wilson_interval(accuracy: float, count: int) -> tuple[float, float]:
+    """The true accuracies that could well have given this one. Unlike ± 2 standard errors, it has width at 0 and 1."""
+    spread = NormalDist().inv_cdf(0.975) ** 2 / count
+    centre, half = accuracy + spread / 2, math.sqrt(spread * accuracy * (1 - accuracy) + spread**2 / 4)
+    return max(0.0, (centre - half) / (1 + spread)), min(1.0, (centre + half) / (1 + spread))
+
+
+def with_rewards(task: TaskResult, rewards: Sequence[float]) -> TaskResult:
+    return replace(task, reward=fmean(rewards), reward_stderr=pstdev(rewards) / math.sqrt(len(rewards)))
 
 
 def suite_score(tasks: Collection[TaskResult]) -> float:

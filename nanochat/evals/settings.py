@@ -1,22 +1,40 @@
-"""The settings of `eval`."""
+"""The settings of `eval`, and those that fine-tuning shares with it."""
 
 from dataclasses import dataclass
+from os.path import isfile
 from pathlib import Path
 from typing import Literal
 
 from nanochat.runtime.settings import DeviceSettings, WorkspaceSettings
 
 EVAL_TOKENS = 80 * 2**19
+NO_FILE = "-"  # as the value of --samples
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(WorkspaceSettings, DeviceSettings):
+class FileSettings:
+    skip_bad: bool = False
+    """Skip and count the malformed records of a file. Without it, the first is an error."""
+    encoding: str | None = None
+    """The encoding of files that are not Unicode, such as cp1250."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSettings:
+    reward: str | None = None
+    """FILE.py:FUNCTION, which takes a reply's text and the record, and returns a number."""
+    reward_seconds: float = 30.0
+    """Stop if one call of that function takes so long."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(WorkspaceSettings, DeviceSettings, FileSettings, RewardSettings):
     model: str
     """A model folder, or hf:NAME for a model of the transformers library (CORE only)."""
     suite: Literal["core", "bpb", "chat"] = "core"
     """CORE, bits per byte on the validation rows of the workspace, or ChatCORE for a chat model."""
     tasks: tuple[str, ...] = ()
-    """Only these tasks, with spaces or commas between them. The chat suite also offers arithmetic and spelling."""
+    """Only these tasks, with spaces or commas between them. The chat suite also takes files of questions."""
     max_per_task: int | None = None
     """Only so many examples of each task. Their prompts are those of the full run."""
     bundle: Path | None = None
@@ -30,8 +48,12 @@ class EvalSettings(WorkspaceSettings, DeviceSettings):
     json: Path | None = None
     """Write the result to this file as well."""
     samples: Path | None = None
-    """Write a JSON line for each example to this file."""
+    """Show the chat suite's first misses, and write a JSON line for each example here. Without a file, show all."""
 
     @property
     def task_names(self) -> list[str]:
-        return [name for given in self.tasks for name in given.split(",")]
+        return [name for given in self.tasks for name in ([given] if isfile(given) else given.split(","))]
+
+    @property
+    def samples_file(self) -> Path | None:
+        return None if self.samples == Path(NO_FILE) else self.samples

@@ -9,7 +9,7 @@ from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
 from nanochat.runtime.console import say
 from nanochat.tokenizer.bpe import TextStream, Tokenizer
-from nanochat.tokenizer.chat import Part, render_question
+from nanochat.tokenizer.chat import Conversation, Part, render, render_question, text_of
 
 
 class Readable:
@@ -55,11 +55,12 @@ def reply_parts(text: str) -> list[Part]:
     return parts
 
 
-def sample_replies(engine: Engine, questions: Sequence[str], max_tokens: int) -> list[str]:
-    """Each question with its likeliest reply, for a run's log."""
+def sample_replies(engine: Engine, prompts: Sequence[Conversation], max_tokens: int) -> list[str]:
+    """Each prompt's last message with its likeliest reply, for a run's log."""
     tokenizer = engine.tokenizer
-    replies = engine.generate([Request([tokenizer.bos, *render_question(tokenizer, q)], max_tokens) for q in questions])
-    return [f"{q}\n{''.join(readable(tokenizer, reply))}" for q, reply in zip(questions, replies, strict=True)]
+    replies = engine.generate([Request(render(tokenizer, prompt)[0], max_tokens) for prompt in prompts])
+    texts = ("".join(readable(tokenizer, reply)) for reply in replies)
+    return [f"{text_of(prompt[-1])}\n{text}" for prompt, text in zip(prompts, texts, strict=True)]
 
 
 def exchanges_to_forget(earlier: int, length_without: Callable[[int], int], room: int) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request, Token
 from nanochat.tasks.task import Problem
-from nanochat.tokenizer.chat import Part, parse_reply, render_question
+from nanochat.tokenizer.chat import Part, parse_reply, render
 
 
 class Rollout(NamedTuple):
@@ -30,7 +30,7 @@ class RolloutSampler:
         """For each problem, which comes with a seed, its rollouts. All of them share the engine's batch."""
         tokenizer, requests = self.engine.tokenizer, []
         for problem, seed in problems:
-            prompt = [tokenizer.bos, *render_question(tokenizer, problem.question)]
+            prompt = render(tokenizer, problem.prompt)[0]
             seeds = random.Random(seed).sample(range(2**32), samples)
             requests += [Request(prompt, self.max_tokens, self.temperature, self.top_k, each) for each in seeds]
         replies: list[list[Token]] = [[] for _ in requests]

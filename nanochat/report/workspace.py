@@ -14,7 +14,7 @@ from nanochat.runtime.files import read_record
 from nanochat.runtime.metrics import parse_metrics
 from nanochat.runtime.output_dir import CONFIG, DONE
 
-STAGES = "pretrain", "sft", "rl"
+STAGES = "pretrain", "sft", "rl", "dpo"
 Curve = list[tuple[int, float]]  # (step, value)
 
 

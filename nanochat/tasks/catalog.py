@@ -37,7 +37,10 @@ def open_task(name: str, task_data: Path | None) -> Task:
 
 def open_problems(name: str, split: str, task_data: Path | None) -> list[Problem]:
     """In the same order every time. An empty `split` is the training one."""
-    require(name in SCORABLE, f"There is no task {name!r} that can be scored. Choose from {', '.join(SCORABLE)}.")
+    require(
+        name in SCORABLE,
+        f"There is no task {name!r} that can be scored. Give a file, or choose from {', '.join(SCORABLE)}.",
+    )
     split = _split(name, split)
     problems = MODULES[name].problems(split, task_data)
     require(problems, f"The {split} split of {name} holds no problem. Check --task-data.")

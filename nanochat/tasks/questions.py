@@ -11,7 +11,16 @@ from pathlib import Path
 from string import ascii_uppercase as LETTERS
 
 from nanochat.data.choices import options_of
-from nanochat.data.conversations import ANSWERS, QUESTIONS, TURN_LISTS, has_choices, in_turns, is_unwanted, messages_in, read_each
+from nanochat.data.conversations import (
+    ANSWERS,
+    QUESTIONS,
+    TURN_LISTS,
+    has_choices,
+    in_turns,
+    is_unwanted,
+    messages_in,
+    read_each,
+)
 from nanochat.data.formats import format_of, plain_name
 from nanochat.data.messages import Fields, Notices, fields_of, note_unused
 from nanochat.tasks.answers import is_right
@@ -37,8 +46,8 @@ def read_problems(
 def problem_of(record: Fields, reward: RewardFunction | None, notices: Notices) -> Problem | None:
     fields = fields_of(record, "the record")
     choices = fields.get("choices") if has_choices(fields) else None
-    if reward:  # it may need no answer, or one that is no text, and any other field may be meant for it
-        fields = {key: value for key, value in fields.items() if key not in ANSWERS or choices}
+    if reward:  # its answer may be any value, such as a list of tests
+        fields = {key: value for key, value in fields.items() if key not in ANSWERS or type(value) in (str, int, float)}
     turns = in_turns(messages_in(record, fields, notices, needs_answer=not reward), notices)
     answer = said(parts_of(turns.pop())) if turns[-1]["role"] == "assistant" else ""
     if not turns or turns[-1]["role"] != "user" or not text_of(turns[-1]).strip():
@@ -49,7 +58,9 @@ def problem_of(record: Fields, reward: RewardFunction | None, notices: Notices) 
         skipped = "they are marked as not to be learned"
     else:
         letters = LETTERS[: len(options_of(choices))] if choices else ""
-        asked = Problem(text_of(turns[-1]), lambda reply: float(is_right(said(reply), answer)), answer, letters, turns[:-1])
+        asked = Problem(
+            text_of(turns[-1]), lambda reply: float(is_right(said(reply), answer)), answer, letters, turns[:-1]
+        )
         if reward:
             return rewarded(asked, reward, {plain_name(key): value for key, value in record.items()} | record)
         note_unused(fields, notices)
@@ -60,6 +71,5 @@ def problem_of(record: Fields, reward: RewardFunction | None, notices: Notices) 
 
 def rewarded(problem: Problem, reward: RewardFunction, record: Fields | None = None) -> Problem:
     """With the user's function in place of its own reward. A built-in task's record is made up here."""
-    solution = said(parts_of({"role": "assistant", "content": problem.solution}))
-    fields = record or {"question": problem.question, "answer": solution}
+    fields = record or {"question": problem.question, "answer": problem.answer}
     return replace(problem, reward=lambda reply: reward(said(reply), fields))

@@ -1,7 +1,7 @@
 """`--reward FILE.py:FUNCTION`: the user's own way to mark a reply.
 
 The function runs in a process of its own, because only a process can be stopped whatever it is stuck in. So a
-function that hangs, crashes or exits cannot take a run's unsaved steps with it. This is no sandbox: it runs as the user.
+function that hangs, crashes or exits cannot take a run's unsaved steps with it. This is no sandbox.
 """
 
 import json

@@ -38,6 +38,10 @@ class Problem:
     def prompt(self) -> Conversation:
         return [*self.before, {"role": "user", "content": self.question}]
 
+    @property
+    def answer(self) -> str:
+        return self.solution if isinstance(self.solution, str) else said(self.solution)
+
 
 @dataclass(frozen=True)
 class GeneratedTask:

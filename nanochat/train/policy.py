@@ -9,7 +9,7 @@ Shapes: B rollouts, T time, M sampled tokens.
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from nanochat.inference.rollouts import Rollout, RolloutSampler
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.optim.rule import StepSettings
+from nanochat.runtime.console import say
 from nanochat.runtime.world import World
 from nanochat.tasks.task import Problem
 from nanochat.train.loop import Loss
@@ -82,6 +83,7 @@ class RLSteps:
     seed: int
     batch: int  # the start model's, which is passed on to the new one
     loss: Loss = policy_loss
+    idle: list[int] = field(default_factory=list)  # the latest steps in a row that had nothing to learn from
 
     def questions_at(self, step: int) -> list[tuple[Problem, str]]:
         """With a seed for each, so that a rollout is the same on whichever rank it falls."""
@@ -94,9 +96,21 @@ class RLSteps:
     def batch_at(self, step: int) -> RolloutBatch:
         world = self.world
         with world.patience():  # one rank's replies may be far longer than another's
-            groups = self.sampler.sample(self.questions_at(step)[world.rank :: world.size], self.samples)
+            questions = self.questions_at(step)[world.rank :: world.size]
+            groups = world.on_each(lambda: self.sampler.sample(questions, self.samples))  # a reward may fail
             mine = [(each.reward, sum(each.sampled), len(each.tokens)) for group in groups for each in group]
             rewards, sampled, lengths = zip(*(row for rows in world.gather(mine) for row in rows), strict=True)
         scored = [each for group in groups for each in with_advantages(group)]
-        figures = {"reward": fmean(rewards), "reply_tokens": fmean(sampled)}
-        return RolloutBatch(scored, max(world.gather(len(scored))), sum(sampled), sum(lengths), figures)
+        counts = world.gather(len(scored))
+        figures = {"reward": fmean(rewards), "reply_tokens": fmean(sampled), "tied": 1 - sum(counts) / len(rewards)}
+        self._warn_if_idle(step, any(counts), fmean(rewards))
+        return RolloutBatch(scored, max(counts), sum(sampled), sum(lengths), figures)
+
+    def _warn_if_idle(self, step: int, learned: bool, reward: float) -> None:
+        self.idle[:] = [] if learned else [*self.idle, step]
+        if len(self.idle) in (min(5, self.steps), 50, 500):
+            say(
+                f"warning: nothing is being learned. For {len(self.idle)} steps, all rollouts of each problem have "
+                f"earned the same (now {reward:.2f} on average). If none is right, teach the task with sft first, or "
+                "give partial credit with --reward. If all are, use harder problems. Or raise --temperature."
+            )

@@ -4,23 +4,29 @@ It is pretraining's loop on the model's own replies. `policy.py` has the batches
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from nanochat.checkpoint import ModelFolder
+from nanochat.data.held_out import split
 from nanochat.inference.dialogue import sample_replies
 from nanochat.inference.engine import Engine
 from nanochat.inference.rollouts import RolloutSampler, pass_at
 from nanochat.model.config import ModelConfig
 from nanochat.runtime.console import say
-from nanochat.runtime.files import fingerprint
+from nanochat.runtime.files import fingerprint, read_record, write_record
 from nanochat.runtime.hardware import usable_memory
+from nanochat.runtime.output_dir import CONFIG
 from nanochat.runtime.settings import flag
 from nanochat.runtime.world import World
-from nanochat.tasks.catalog import open_problems
+from nanochat.tasks.catalog import SCORABLE, open_problems
+from nanochat.tasks.questions import is_file_name, read_problems, rewarded
+from nanochat.tasks.reward import RewardError, RewardFunction, open_reward
 from nanochat.tasks.task import Problem
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.hyperparams import with_given
@@ -34,6 +40,7 @@ from nanochat.train.run import (
     read_result,
     require_room_to_save,
     stored_numerics,
+    stored_settings,
     training_machine,
 )
 from nanochat.train.schedule import PolicySchedule
@@ -41,29 +48,38 @@ from nanochat.train.settings import RLSettings
 from nanochat.train.trainer import Evaluation
 
 RATES = Rates(unembedding_lr=0.004, embedding_lr=0.2, weight_decay=0.0)
-SAMPLING = "task", "questions_per_step", "num_samples", "max_tokens", "temperature", "top_k"
+SAMPLING = "questions_per_step", "num_samples", "max_tokens", "temperature", "top_k"
+FAILED = "a function that failed"  # stored for --reward, so that the run may go on with the mended one
 
 
 def rl(settings: RLSettings) -> TrainingResult:
     settings = as_begun(settings)
-    with training_machine(settings) as (world, dtype):
+    with training_machine(settings) as (world, dtype), ExitStack() as stack:
         # The settings and the problems.
         world.on_each(settings.check)
         start = world.on_each(lambda: ModelFolder.open(settings.model))
-        problems, held_out = world.on_each(lambda: open_splits(settings))
+        reward = world.on_each(lambda: stack.enter_context(open_reward(settings.reward, settings.reward_seconds)))
+        problems, held_out = world.on_each(lambda: open_splits(settings, reward))
+        is_mended = reward and world.on_main(lambda: stored_settings(settings).get("--reward") == FAILED)
         rates = with_given(RATES, settings)
 
         stored = {flag(name): value for name, value in asdict(rates).items()} | {
             **{flag(name): getattr(settings, name) for name in SAMPLING},
             "--model": start.fingerprint,
+            "--task": settings.stored_file(file) if (file := task_file(settings)) else settings.task,
+            "--val": settings.stored_file(settings.val),
+            "--reward": FAILED if is_mended else reward and reward.fingerprint,
             "--task-data": fingerprint([(problem.question, problem.solution) for problem in problems]),
             "--num-iterations": settings.num_iterations,
             **stored_numerics(settings, dtype),
         }
-        inputs = [settings.model, settings.task_data]
+        inputs = [settings.model, settings.task_data, file, settings.val_file, reward.path if reward else None]
         with claim_run(settings, world, stored, inputs, stage="rl", model=asdict(start.config)) as run:
             if run is None:
                 return read_result(settings.folder, world)
+            if reward and is_mended:
+                say("The reward function failed last time. The run goes on with it as it is now.")
+                world.on_main(lambda: store_reward(run.folder, reward.fingerprint))
             world.on_main(lambda: require_room_to_save(run.folder, start.config, dtype))
 
             # The model and the optimizer. The engine samples from the very weights that are trained.
@@ -81,18 +97,45 @@ def rl(settings: RLSettings) -> TrainingResult:
             steps = RLSteps(problems, sampler, world, questions, samples, count, schedule, settings.seed, start.batch)
             say(
                 f"{count:,} steps of {questions} problems, with {samples} rollouts of each. "
-                f"{settings.task} has {len(problems):,}."
+                f"{settings.task} has {len(problems):,}, and the score is measured on {len(held_out):,} others."
             )
 
-            figures = trainer.train(steps, [held_out_reward(settings, world, sampler, held_out)])
+            try:
+                figures = trainer.train(
+                    steps, [held_out_reward(settings, world, sampler, held_out)] if held_out else []
+                )
+            except RewardError:
+                world.on_main(lambda: store_reward(run.folder, FAILED))
+                raise
             finish_run(run, world, figures, "val_reward", "pass_at")
             return read_result(settings.folder, world)
 
 
-def open_splits(settings: RLSettings) -> tuple[list[Problem], list[Problem]]:
-    problems = open_problems(settings.task, "train", settings.task_data)
-    held_out = open_problems(settings.task, "test", settings.task_data) if settings.eval_every > 0 else []
-    return problems, held_out[: settings.eval_problems]
+def task_file(settings: RLSettings) -> Path | None:
+    return Path(settings.task) if settings.task not in SCORABLE and is_file_name(settings.task) else None
+
+
+def open_splits(settings: RLSettings, reward: RewardFunction | None) -> tuple[list[Problem], list[Problem]]:
+    def read(path: Path) -> list[Problem]:
+        return read_problems(path, reward, settings.encoding, settings.skip_bad)
+
+    def built_in(name: str) -> list[Problem]:
+        problems = open_problems(settings.task, name, settings.task_data)
+        return [rewarded(problem, reward) for problem in problems] if reward else problems
+
+    file = task_file(settings)
+    problems = read(file) if file else built_in("train")
+    if file or settings.val is not None:
+        problems, held_out = split(problems, settings.val, read, lambda problem: problem.prompt)
+    else:
+        held_out = built_in("test") if settings.eval_every > 0 else []
+    return problems, held_out[: settings.eval_problems if settings.eval_every > 0 else 0]
+
+
+def store_reward(folder: Path, name: str) -> None:
+    record = read_record(folder / CONFIG, "run", "")
+    record["settings"]["--reward"] = name
+    write_record(folder / CONFIG, "run", record)
 
 
 def cache_rows(settings: RLSettings, model: ModelConfig, world: World, dtype: torch.dtype) -> int:
@@ -113,8 +156,8 @@ def held_out_reward(settings: RLSettings, world: World, sampler: RolloutSampler,
         passes = {str(k): fmean(pass_at(k, group) for group in rewards) for k in ks}
         shown = ", ".join(f"pass@{k} {passes[str(k)]:.3f}" for k in ks if k.bit_count() == 1 or k == ks[-1])
         say(f"step {step}: held-out reward {mean:.3f}, {shown}")
-        questions = [problem.question for problem in problems[:4]]
-        samples = world.on_main(lambda: sample_replies(sampler.engine, questions, settings.max_tokens))
+        prompts = [problem.prompt for problem in problems[:4]]
+        samples = world.on_main(lambda: sample_replies(sampler.engine, prompts, settings.max_tokens))
         return {"val_reward": mean, "pass_at": passes, "samples": samples}
 
     return Evaluation("val_reward", settings.eval_every, measure, at_start=True)

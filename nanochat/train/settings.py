@@ -1,4 +1,4 @@
-"""The settings of `pretrain`, `sft` and `rl`. Each field is a flag on the command line and a keyword in Python."""
+"""The settings of the training verbs. Each field is a flag on the command line and a keyword in Python."""
 
 import re
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Self
 import tyro
 from tyro.conf import Suppress
 
-from nanochat.evals.settings import EVAL_TOKENS
+from nanochat.evals.settings import EVAL_TOKENS, FileSettings, RewardSettings
 from nanochat.inference.settings import MOST_TOKENS
 from nanochat.model.config import ModelConfig
 from nanochat.runtime.errors import require
+from nanochat.runtime.files import file_sha256
 from nanochat.runtime.settings import (
     STALL_SECONDS,
     DeviceSettings,
@@ -169,19 +170,36 @@ class PretrainSettings(SizeSettings, TrainingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceSettings:
+class SourceSettings(FileSettings):
     data: tuple[str, ...] = RECIPE_MIXTURE
     """Conversations to learn from: tasks (see docs/tasks.md) or files, each with an optional :EPOCHS."""
     task_data: Path | None = None
     """A folder that holds the tasks' data sets, in place of the Hub."""
-    skip_bad: bool = False
-    """Skip and count the malformed records of a file. Without it, the first is an error."""
-    encoding: str | None = None
-    """The encoding of files that are not Unicode, such as cp1250."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTSettings(TrainingSettings, SourceSettings):
+class FinetuneSettings(TrainingSettings, FileSettings):
+    val: float | Path | None = None
+    """A file to validate on, or the share of the data to hold out, such as 0.05."""
+
+    def check(self) -> None:
+        super().check()
+        fine = not isinstance(self.val, float) or 0 <= self.val < 1
+        require(fine, f"--val takes a file, or a share below 1 such as 0.05, not {self.val}.")
+
+    @property
+    def val_file(self) -> Path | None:
+        return self.val if isinstance(self.val, Path) else None
+
+    def stored_file(self, given: float | Path | None) -> float | str | None:
+        """A run knows a file by its contents, wherever it lies."""
+        if not isinstance(given, Path):
+            return given
+        return file_sha256(given.expanduser())[:16] + (f" as {self.encoding}" if self.encoding else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTSettings(FinetuneSettings, SourceSettings):
     model: Path
     """The model folder to start from."""
     name: str = "sft"
@@ -194,20 +212,26 @@ class SFTSettings(TrainingSettings, SourceSettings):
     """Tokens in each update, over all ranks. By default as in the model's own training."""
     max_seq_len: int | None = None
     """Tokens in a row; longer conversations are cut. By default the model's context."""
+    eval_every: int | None = None
+    """With --val, measure it at the start, the end and every so many steps. By default ten times in the run."""
+    eval_tokens: int = 2**22
+    """On at most this many tokens."""
 
     def check(self) -> None:
         super().check()
-        require_positive(self, "max_seq_len")
+        require_positive(self, "max_seq_len", "eval_every", "eval_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLSettings(TrainingSettings):
+class RLSettings(FinetuneSettings, RewardSettings):
     model: Path
     """The chat model to start from."""
     name: str = "rl"
     """The run's folder in the workspace."""
     task: str = "gsm8k"
-    """The task to train on. The quickstart's model can learn `stories`."""
+    """A file of questions, or a task's name. The quickstart's model can learn `stories`."""
+    val: float | Path | None = None
+    """A file of held-out questions, or the share to hold out. By default 0.1 of a file, or a task's test split."""
     task_data: Path | None = None
     """A folder with the task's files, in place of the Hub."""
     num_iterations: int | None = None
@@ -240,8 +264,44 @@ class RLSettings(TrainingSettings):
     def check(self) -> None:
         super().check()
         require_positive(self, "questions_per_step", "max_tokens", "temperature", "eval_problems", "eval_samples")
+        require_positive(self, "reward_seconds")
         require_positive(self, "top_k", or_zero=True)
         require(self.num_samples > 1, "--num-samples must be 2 or more: a rollout is judged against the others.")
         require_at_most(self, num_samples=MOST_SAMPLES, eval_samples=MOST_SAMPLES, max_tokens=MOST_TOKENS)
         require_at_most(self, questions_per_step=MOST_ROLLOUTS // self.num_samples)
         require(self.top_k != 1, "With --top-k 1 all rollouts are the same, and nothing is learned. Raise it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOSettings(FinetuneSettings):
+    model: Path
+    """The chat model to start from."""
+    data: Path
+    """A file of records with `prompt`, `chosen` and `rejected`."""
+    name: str = "dpo"
+    """The run's folder in the workspace."""
+    val: float | Path | None = None
+    """A file of held-out pairs, or the share to hold out. By default 0.1; 0 for none."""
+    beta: float = 0.1
+    """The larger it is, the closer the model stays to the one that it started from."""
+    num_iterations: int | None = None
+    """How many updates. By default one pass over the pairs."""
+    pairs_per_step: int = 32
+    """Pairs in each update, over all ranks."""
+    max_seq_len: int | None = None
+    """The most tokens of a prompt and its reply; the rest is cut. By default the model's context."""
+    device_batch_size: int | None = 4
+    """The most pairs in one backward pass. It changes only speed and memory."""
+    embedding_lr: float | None = None
+    """The embedding's learning rate, before scaling: 0.2."""
+    unembedding_lr: float | None = None
+    """The head's learning rate, before scaling: 0.004."""
+    eval_every: int = 100
+    """Measure the held-out preference accuracy at the end and every so many steps; -1 for never."""
+    total_batch_size: Suppress[None] = None  # a step is as large as its pairs,
+    fp8: Suppress[bool] = False  # and fp8's rounding would drown the small differences that it learns from
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "beta", "pairs_per_step", "max_seq_len")
+        require_at_most(self, pairs_per_step=MOST_ROLLOUTS)

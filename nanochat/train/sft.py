@@ -6,17 +6,24 @@ It is pretraining's loop on other rows: conversations, with the loss only on wha
 import math
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from nanochat.checkpoint import ModelFolder
+from nanochat.data.mixture import ConversationSource
+from nanochat.data.rows import Rows
+from nanochat.evals.bpb import bits_per_byte
 from nanochat.inference.dialogue import sample_replies
 from nanochat.inference.engine import Engine
+from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import fingerprint, remove
 from nanochat.runtime.saves import latest_save, read_save
 from nanochat.runtime.settings import flag
+from nanochat.tokenizer.chat import Conversation
 from nanochat.train.groups import Rates, parameter_groups
 from nanochat.train.hyperparams import with_given
 from nanochat.train.run import (
@@ -34,7 +41,7 @@ from nanochat.train.run import (
 from nanochat.train.scaling import require_whole_rows
 from nanochat.train.schedule import FinetuneSchedule
 from nanochat.train.settings import SFTSettings
-from nanochat.train.sft_data import check_sources, open_sources, pack_conversations
+from nanochat.train.sft_data import check_sources, hold_out, open_sources, pack_conversations
 from nanochat.train.state import check_state, load_state
 from nanochat.train.supervised import SupervisedSteps
 from nanochat.train.trainer import Evaluation, Trainer
@@ -57,23 +64,25 @@ def sft(settings: SFTSettings) -> TrainingResult:
         rates = with_given(Rates(weight_decay=0.0), settings)
         sources = world.on_each(lambda: open_sources(settings))
         world.on_main(lambda: check_sources(sources, start.tokenizer, context))
+        training, held_out = hold_out(settings, sources, start.tokenizer, context, world)
 
         stored = {flag(name): value for name, value in asdict(rates).items()} | {
             "--model": start.fingerprint,
             "--state": save and fingerprint({key: read_save(save)[key] for key in ("step", "updates")}),
             "--data": [f"{source.name}:{source.epochs:g} ({source.fingerprint})" for source in sources],
+            "--val": held_out[0].fingerprint if settings.val_file else settings.val or None,
             "--num-iterations": settings.num_iterations,
             "--total-batch-size": batch,
             "--max-seq-len": context,
             **stored_numerics(settings, dtype),
         }
-        inputs = [settings.model, settings.state, settings.task_data, *(source.file for source in sources)]
+        inputs = [settings.model, settings.state, settings.task_data, *(each.file for each in sources + held_out)]
         with claim_run(settings, world, stored, inputs, stage="sft", model=asdict(start.config)) as run:
             if run is None:
                 return read_result(settings.folder, world)
 
             # The data: by default, one pass over the conversations.
-            rows = pack_conversations(sources, start.tokenizer, context, settings.seed, run.folder / SCRATCH, world)
+            rows = pack_conversations(training, start.tokenizer, context, settings.seed, run.folder / SCRATCH, world)
             world.on_main(lambda: require_room_to_save(run.folder, start.config, dtype))
             count = settings.num_iterations or math.ceil(len(rows) * context / batch)
             one_epoch = settings.num_iterations is None
@@ -86,8 +95,20 @@ def sft(settings: SFTSettings) -> TrainingResult:
             if save:  # a resumed run then loads its own over them
                 world.on_each(lambda: load_state(save, trainer.optimizer, moments_only=True))
 
-            finish_run(run, world, trainer.train(steps, [closing_samples(trainer, count)]))
+            # What is measured on the way.
+            prompts = sample_prompts(held_out or [source for source in sources if source.file])
+            every = settings.eval_every or math.ceil(count / 10)
+            evaluations = [sampling(trainer, prompts, every if held_out else count, count)]
+            if held_out:
+                val_rows = pack_conversations(
+                    held_out, start.tokenizer, context, 0, run.folder / SCRATCH / "val", world
+                )
+                evaluations.insert(0, validation(trainer, val_rows, every, settings.eval_tokens))
+
+            finish_run(run, world, trainer.train(steps, evaluations), "val_bpb")
             world.on_main(lambda: remove_rows(run.folder))
+            if not held_out:
+                say("Nothing was held out, so there is no score. For one, train with --val 0.05 or --val FILE.")
             return read_result(settings.folder, world)
 
 
@@ -102,12 +123,34 @@ def open_moments(state: Path | None, start: ModelFolder) -> Path | None:
     return save
 
 
-def closing_samples(trainer: Trainer, last_step: int) -> Evaluation:
-    def measure(step: int) -> dict[str, list[str]]:
-        engine = Engine(trainer.model, trainer.tokenizer, trainer.kernels)
-        return {"samples": trainer.world.on_main(lambda: sample_replies(engine, SAMPLE_QUESTIONS, 48))}
+def validation(trainer: Trainer, rows: Rows, every: int, max_tokens: int) -> Evaluation:
+    """The rows carry the same mask as in training, so only the learned tokens count."""
 
-    return Evaluation("samples", last_step, measure)
+    def measure(step: int) -> dict[str, float]:
+        model, kernels, tokenizer = trainer.model, trainer.kernels, trainer.tokenizer
+        val_bpb = bits_per_byte(model, kernels, tokenizer, rows, trainer.world, trainer.device_batch_size, max_tokens)
+        say(f"step {step}: val_bpb {val_bpb:.4f}")
+        return {"val_bpb": val_bpb}
+
+    return Evaluation("val_bpb", every, measure, at_start=True)
+
+
+def sample_prompts(sources: list[ConversationSource]) -> list[Conversation]:
+    """The openings of the first few conversations, up to the first reply."""
+    firsts = islice((each for source in sources for each in source.conversations()), len(SAMPLE_QUESTIONS))
+    prompts = [list(takewhile(lambda message: message["role"] != "assistant", each)) for each in firsts]
+    return prompts or [[{"role": "user", "content": question}] for question in SAMPLE_QUESTIONS]
+
+
+def sampling(trainer: Trainer, prompts: list[Conversation], every: int, last_step: int) -> Evaluation:
+    def measure(step: int) -> dict[str, Any]:
+        engine = Engine(trainer.model, trainer.tokenizer, trainer.kernels)
+        samples = trainer.world.on_main(lambda: sample_replies(engine, prompts, 48))
+        if step == last_step:
+            say("".join(f"\n> {sample}\n" for sample in samples))
+        return {"samples": samples}
+
+    return Evaluation("samples", every, measure)
 
 
 def remove_rows(folder: Path) -> None:

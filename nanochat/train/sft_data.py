@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanochat.data.conversations import read_conversations
+from nanochat.data.held_out import cutoff, prompt_hash, warn_of_overlap
 from nanochat.data.mixture import ConversationSource, pack_mixture, spill, truncate
 from nanochat.data.rows import Rows
 from nanochat.runtime.console import say
@@ -14,7 +17,8 @@ from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import file_sha256, remove
 from nanochat.tasks.catalog import TASKS, open_task
 from nanochat.tokenizer.bpe import Tokenizer
-from nanochat.train.settings import SourceSettings
+from nanochat.tokenizer.chat import Conversation
+from nanochat.train.settings import SFTSettings, SourceSettings
 
 if TYPE_CHECKING:  # `inspect` opens sources without torch
     from nanochat.runtime.world import World
@@ -26,12 +30,12 @@ def open_sources(settings: SourceSettings) -> list[ConversationSource]:
 
 
 def open_source(
-    entry: str, task_data: Path | None, encoding: str | None = None, skip_bad: bool = False
+    entry: str, task_data: Path | None, encoding: str | None = None, skip_bad: bool = False, flag: str = "--data"
 ) -> ConversationSource:
     name, epochs = entry, 1.0
     if not Path(entry).is_file() and (match := re.fullmatch(r"(.+):(-?\d*\.?\d+)", entry)):
         name, epochs = match[1], float(match[2])
-    require(0 < epochs <= 10_000, f"--data {entry}: the epochs after the colon must be above 0, up to 10,000.")
+    require(0 < epochs <= 10_000, f"{flag} {entry}: the epochs after the colon must be above 0, up to 10,000.")
     path = Path(name).expanduser()
     if path.is_file():
         read = partial(read_conversations, path, encoding, skip_bad)
@@ -39,20 +43,48 @@ def open_source(
         return ConversationSource(path.name, checksum, epochs, read, path)
     require(
         name.partition("/")[0] in TASKS,
-        f"--data {entry} is neither a file nor a task. The tasks are {', '.join(TASKS)}.",
+        f"{flag} {entry} is neither a file nor a task. The tasks are {', '.join(TASKS)}.",
     )
     task = open_task(name, task_data)
     return ConversationSource(name, task.fingerprint, epochs, task.conversations)
 
 
-def check_sources(sources: list[ConversationSource], tokenizer: Tokenizer, context: int) -> None:
+def hold_out(
+    settings: SFTSettings, sources: list[ConversationSource], tokenizer: Tokenizer, context: int, world: "World"
+) -> tuple[list[ConversationSource], list[ConversationSource]]:
+    """The sources to train on, and those to validate on: none, `--val`'s file, or a share of each."""
+
+    def hashes(sources: list[ConversationSource]) -> Iterator[int]:
+        return (prompt_hash(each) for source in sources for each in source.conversations())
+
+    def side(source: ConversationSource, is_held_out: bool) -> ConversationSource:
+        def conversations() -> Iterator[Conversation]:
+            return (each for each in source.conversations() if (prompt_hash(each) < below) == is_held_out)
+
+        return replace(source, conversations=conversations, file=None, epochs=1.0 if is_held_out else source.epochs)
+
+    if not (val := settings.val):
+        return sources, []
+    if isinstance(val, Path):
+        reading = settings.task_data, settings.encoding, settings.skip_bad
+        held_out = [world.on_each(lambda: open_source(str(val), *reading, flag="--val"))]
+        world.on_main(lambda: warn_of_overlap(hashes(sources), list(hashes(held_out))))
+    else:
+        below = world.on_main(lambda: cutoff(hashes(sources), val))
+        sources, held_out = ([side(source, is_held_out) for source in sources] for is_held_out in (False, True))
+        world.on_main(lambda: check_sources(sources, tokenizer, context))
+    world.on_main(lambda: check_sources(held_out, tokenizer, context, "validate on"))
+    return sources, [replace(source, name=f"held out: {source.name}") for source in held_out]
+
+
+def check_sources(sources: list[ConversationSource], tokenizer: Tokenizer, context: int, use: str = "learn") -> None:
     """Before the run's folder is touched, so that bad input costs nothing even with --overwrite."""
     for source in sources:
         for _ in source.conversations(report=True) if source.file else ():
             pass  # reading is the check
     if not any(truncate(tokenizer, each, context)[0] for source in sources for each in source.conversations()):
         raise UserError(
-            f"Nothing is left to learn: no conversation has a reply within its first {context} tokens. "
+            f"Nothing is left to {use}: no conversation has a reply within its first {context} tokens. "
             "Raise --max-seq-len, or give shorter conversations."
         )
 
@@ -62,7 +94,7 @@ def pack_conversations(
 ) -> Rows:
     path, spills = scratch / "rows.bin", []
     if not world.on_main(path.exists):
-        world.on_each(lambda: scratch.mkdir(exist_ok=True))
+        world.on_each(lambda: scratch.mkdir(parents=True, exist_ok=True))
         for index, source in enumerate(sources):
             mine = scratch / f"{index}-{world.rank}.spill"
             shares = world.gather(

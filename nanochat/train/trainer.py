@@ -26,6 +26,7 @@ from nanochat.runtime.metrics import rewind_metrics
 from nanochat.runtime.saves import latest_save, read_save
 from nanochat.runtime.wandb_mirror import mirror_to_wandb
 from nanochat.runtime.world import World
+from nanochat.tasks.reward import RewardError
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.branch import advice_on_divergence
 from nanochat.train.host import catch_stop_signals, collector_paused, when_there_is_room
@@ -142,6 +143,9 @@ class Trainer:
                     yield figures
                 except Stopped as cause:
                     raise self._stop(str(cause)) from None
+            except RewardError:  # all ranks raise it together, and between two updates
+                when_there_is_room(world, self.folder, self._save_now)
+                raise
             except Diverged as error:
                 self._saver.wait()
                 error.args = (
@@ -193,7 +197,7 @@ class Trainer:
                 self._logger.write({"step": self.step, **line})
                 figures |= line
                 self._models.offer(self.step, line)
-            except Stopped:
+            except (Stopped, RewardError):
                 raise
             except Exception as error:  # a figure is worth less than the run
                 say(f"warning: no {evaluation.key} at step {self.step}: {first_line(error)}")

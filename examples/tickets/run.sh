@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Teach the quickstart's model to route support tickets: from a CSV, through SFT and RL, to a held-out score.
+#   bash examples/tickets/run.sh [MODEL]     It works in out/tickets, or in $NANOCHAT_DIR/tickets.
+set -euo pipefail
+here=$(dirname "${BASH_SOURCE[0]}")
+export PATH="$here/../../.venv/bin:$PATH"
+start=${1:-${NANOCHAT_DIR:-out}/sft/model}
+export NANOCHAT_DIR=${NANOCHAT_DIR:-out}/tickets
+out=$NANOCHAT_DIR
+
+score() { nanochat eval --model "$1" --suite chat --tasks "$out/test.csv" --json "$out/$2.json" --samples "$out/$2.jsonl"; }
+
+python "$here/make_data.py" "$out"
+score "$start" before
+
+# SFT shows what a reply looks like. It is kept short, so that RL has something left to do.
+nanochat sft --model "$start" --data "$out/train.csv" --val 0.1 \
+  --num-iterations 12 --total-batch-size 1024 --eval-every 4 --no-compile
+score "$out/sft/model" after_sft
+
+# RL is told only what each of the model's own replies earned.
+nanochat rl --model "$out/sft/model" --task "$out/train.csv" --val 0.1 --reward "$here/reward.py:route" \
+  --num-iterations 20 --num-samples 8 --max-tokens 8
+score "$out/rl/model" after_rl
