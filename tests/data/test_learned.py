@@ -15,16 +15,17 @@ from tests.helpers import in_process, shared
 TOKENIZER = Tokenizer.train(iter(["some text"]), SMALLEST_VOCABULARY)
 
 
-def marked(path, **options):
-    """Each conversation as text, with [brackets] around the learned tokens and | for a reply's end."""
+def shown(conversation):
+    """As text, with [brackets] around the learned tokens and | for a reply's end."""
 
     def spelled(token):
         return "|" if token == TOKENIZER.assistant_end else "" if TOKENIZER.is_special(token) else chr(token)
 
-    def shown(conversation):
-        runs = groupby(zip(*render(TOKENIZER, conversation), strict=True), lambda pair: pair[1])
-        return "".join(("[{}]" if on else "{}").format("".join(spelled(t) for t, _ in run)) for on, run in runs)
+    runs = groupby(zip(*render(TOKENIZER, conversation), strict=True), lambda pair: pair[1])
+    return "".join(("[{}]" if on else "{}").format("".join(spelled(t) for t, _ in run)) for on, run in runs)
 
+
+def marked(path, **options):
     return [shown(conversation) for conversation in read_conversations(path, report=True, **options)]
 
 
@@ -50,6 +51,16 @@ CASES = {  # the record, what is learned of it, and a word of the notice
     "a call outside the loss": (chat(user("Q"), reply(CALL, loss=False), user("R"), reply("A")), "Q2*36|R[A|]", ""),
     "a part": (chat(user("Q"), reply([{"text": "hm ", "train": False}, {"text": "A"}])), "Qhm [A|]", ""),
     "ranges": (chat(user("Q"), reply("no yes", train_detail=DETAIL)), "Qno [yes|]", ""),
+    "no ranges": (chat(user("Q"), reply("no", train_detail=[]), user("R"), reply("A")), "Qno|R[A|]", ""),
+    "a masked ending": (chat(user("Q"), reply([{"text": "A"}, {"text": " hm", "weight": 0}])), "Q[A] hm[|]", ""),
+    "a part that reasons": (
+        chat(user("Q"), reply([{"type": "reasoning", "value": "So"}, {"type": "text", "value": "A"}])),
+        "Q[A|]",
+        "`reasoning` was left out",
+    ),
+    "a refusal": (chat(user("Q"), reply([{"type": "refusal", "refusal": "No"}])), "Q[No|]", ""),
+    "a system prompt": ({"system_prompt": "S", "question": "Q", "response": "A"}, "S\n\nQ[A|]", ""),
+    "kto as a number": ({"instruction": "Q", "output": "A", "kto_tag": 0}, None, "marked as not"),
     "a fraction": (chat(user("Q"), reply("A", weight=0.5)), "Q[A|]", "`weight` was neither"),
     "a learned question": (chat(user("Q", train=True), reply("A")), "Q[A|]", "only the assistant's"),
     "reasoning": (chat(user("Q"), reply("A", reasoning_content="So")), "Q[A|]", "`reasoning_content` was left out"),

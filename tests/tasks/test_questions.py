@@ -1,0 +1,133 @@
+"""A user's own questions: how they are read, and what counts as the answer."""
+
+import pytest
+
+from nanochat.data.conversations import read_conversations
+from nanochat.data.held_out import split
+from nanochat.runtime.errors import UserError
+from nanochat.tasks.answers import is_right
+from nanochat.tasks.questions import read_problems
+from nanochat.tasks.reward import RewardError, open_reward
+from nanochat.tasks.task import exchange
+from tests.data.workspaces import json_lines, write_files
+
+RIGHT = [
+    ("#### $12.50", "12.5"),
+    ("It is 12.5.", "Half of 25.\n#### $12.50"),
+    ("3 bags of 400 make 1,200", "1200"),
+    ("#### 7 for 3 bags", "7"),
+    ("I owe -$5", "−5.0"),
+    ("see 10-3", "3"),
+    ("1/2", ".5"),
+    ("0.0000001", "1e-07"),
+    ("about 40 percent", "40%"),
+    (" new  York.", "New York"),
+    ("Think.\n#### Paris", "Paris"),
+    ("9" * 5000, "9" * 5000),
+]
+WRONG = [
+    ("12 or 13", "12"),
+    ("#### 17\n#### 18", "18"),
+    ("-5", "5"),
+    ("3/4", "4"),
+    ("1,200", "200"),
+    ("12.51", "12.5"),
+    ("123", "1,2,3"),
+    ("Not Paris", "Paris"),
+    ("", "0"),
+    ("", "."),
+    ("9007199254740993", "9007199254740992"),
+]
+
+
+def test_numbers_compare_as_numbers_and_a_reply_has_one_guess():
+    assert [pair for pair in RIGHT if not is_right(*pair)] == []
+    assert [pair for pair in WRONG if is_right(*pair)] == []
+
+
+def problems(tmp_path, *records, **options):
+    write_files(tmp_path, {"q.jsonl": json_lines(records)})
+    return read_problems(tmp_path / "q.jsonl", **options)
+
+
+@pytest.mark.parametrize("answer", ["Jupiter", "jupiter ", "B", "b", "(B)", 1, "1"])
+def test_the_right_option_is_named_by_text_letter_or_index(tmp_path, answer):
+    [problem] = problems(tmp_path, {"question": "Largest?", "choices": ["Mars", "Jupiter"], "answer": answer})
+    assert (problem.answer, problem.letters) == ("B", "AB") and "- Jupiter (B)\n" in problem.question
+    assert list(read_conversations(tmp_path / "q.jsonl")) == [exchange(problem.question, "B")]  # as SFT teaches it
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"choices": ["1", "2"], "answer": "1"}, r"write it as \(A\) or \(B\)"),
+        ({"choices": [1, 2], "answer": 1}, "could mean two"),
+        ({"choices": ["O", "A"], "answer": "A"}, "could mean two"),
+        ({"choices": ["x", "y"], "answer": 2}, "not one of the `choices`"),
+        ({"choices": ["x"], "answer": "x"}, "from 2 to 26"),
+        ({"choices": "x; y", "answer": "x"}, "must be a list"),
+        ({"solution": "x"}, "`answer`"),
+    ],
+)
+def test_an_unclear_answer_is_refused(tmp_path, record, message):
+    with pytest.raises(UserError, match=f" 1: .*{message}.*--skip-bad"):
+        problems(tmp_path, {"question": "Q"} | record)
+
+
+def test_a_table_gives_the_same_problems_and_blanks_are_counted(tmp_path, capsys):
+    table = "System,Question,Choices,Answer\nBe brief.,Q,,7\n,R,\"['x', 'y']\",y\n,S,,\n,,,1\n"
+    write_files(tmp_path, {"q.csv": table})
+    first, second = read_problems(tmp_path / "q.csv")
+    assert first.prompt == [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}]
+    assert (first.answer, second.answer, second.letters) == ("7", "B", "AB")
+    said = capsys.readouterr().err
+    assert "the answer is blank, and there is no --reward: 1" in said and "the question is blank: 1" in said
+
+
+def test_a_share_is_held_out_by_prompt_whatever_the_order():
+    chats = [exchange(f"Q{n % 100}", str(n)) for n in range(200)]
+    training, held_out = split(chats, 0.05, None, lambda chat: chat)
+    prompts = {chat[0]["content"] for chat in held_out}
+    assert (len(training), len(held_out), len(prompts)) == (190, 10, 5)
+    assert not prompts & {chat[0]["content"] for chat in training}
+    assert prompts == {chat[0]["content"] for chat in split(chats[::-1], 0.05, None, lambda chat: chat)[1]}
+    for share in 0.001, 0.999:
+        assert list(map(len, split(chats[:2], share, None, lambda chat: chat))) == [1, 1]
+    with pytest.raises(UserError, match="two different prompts"):
+        split(chats[::100], 0.5, None, lambda chat: chat)
+
+
+def test_the_function_gets_the_text_and_the_record_and_its_neighbours_count_as_its_source(tmp_path):
+    source = "import near\ndef f(reply, record):\n    print('noise')\n    return near.N * len(reply) + len(record['answer'])\n"
+    names = []
+    for factor, ending in (10, "\n"), (10, "\r\n"), (20, "\n"):
+        write_files(tmp_path, {"r.py": source.replace("\n", ending).encode(), "near.py": f"N = {factor}"})
+        with open_reward(f"{tmp_path}/r.py:f", 30) as reward:
+            [problem] = problems(tmp_path, {"Question": "Q", "Answer": [{"a": 1}, 2]}, reward=reward)
+            assert (
+                problem.reward([{"type": "python", "text": "1+1"}, {"type": "text", "text": "abc"}]) == 3 * factor + 2
+            )
+            names.append(reward.fingerprint)
+    assert names[0] == names[1] != names[2]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return record['x']", r"raised KeyError at line 3 \('x'\)\. The reply was 'hi'"),
+        ("return float('nan')", "returned nan"),
+        ("return '1'", "returned '1'"),
+        ("pass", "returned None"),
+        ("raise SystemExit", "raised SystemExit"),
+        ("input()", "raised EOFError"),
+        ("os._exit(7)", "died with exit code 7"),
+        ("re.match('(a*)*b', 'a' * 99)", r"did not return within 1 s \(--reward-seconds\)"),
+        ("return (", "raised SyntaxError"),
+        ("pass\ndel f", "names no function"),
+    ],
+)
+def test_a_function_that_fails_gives_one_clear_error(tmp_path, body, message):
+    write_files(tmp_path, {"r.py": f"import os, re\ndef f(reply, record):\n    {body}\n"})
+    seconds = 1 if "match" in body else 60
+    with pytest.raises(RewardError, match=f"r.py:f {message}"), open_reward(f"{tmp_path}/r.py:f", seconds) as reward:
+        reward("hi", {})

@@ -1,0 +1,166 @@
+"""`sft --val`, `eval --tasks FILE` and `rl --task FILE`, as a user runs them."""
+
+import json
+import math
+import os
+import subprocess
+
+import pytest
+import torch
+
+import nanochat
+from nanochat.checkpoint import ModelFolder
+from nanochat.evals.results import wilson_interval
+from nanochat.runtime.errors import Stopped, UserError
+from nanochat.tasks.task import exchange
+from nanochat.tokenizer.chat import render
+from tests import helpers
+from tests.data.workspaces import json_lines, write_files
+from tests.helpers import ROOT, in_process, metrics
+from tests.models import CPU
+from tests.toy import distance, weights_bytes
+
+QUESTIONS = "question,answer\n" + "".join(f"Item {n}?,yes\n" for n in range(20))
+REWARD = """
+calls = []
+def f(reply, record):
+    calls.append(reply)
+    assert len(calls) <= {most} and record["answer"] == "yes"
+    return reply.count("e") / 2
+"""
+
+
+def sft(workspace, name, *flags):
+    write_files(workspace, {"q.csv": QUESTIONS})
+    start = "--model", workspace / "base/model", "--data", workspace / "q.csv", "--total-batch-size", 128
+    return ["sft", "--dir", workspace, "--name", name, *start, "--num-iterations", 6, "--no-compile", *flags]
+
+
+def rl(workspace, name, *flags, most=10**9):
+    write_files(workspace, {"q.csv": QUESTIONS, "r.py": REWARD.format(most=most)})
+    start = "--model", workspace / "base/model", "--task", workspace / "q.csv", "--num-iterations", 5
+    sizes = "--questions-per-step", 3, "--num-samples", 4, "--max-tokens", 4, "--eval-samples", 2
+    return ["rl", "--dir", workspace, "--name", name, *start, *sizes, *flags]
+
+
+def test_val_bpb_counts_the_learned_tokens_alone(workspace, capsys):
+    write_files(workspace, {"val.jsonl": json_lines([{"question": "A long question of mine?", "answer": "yes é"}])})
+    in_process(*sft(workspace, "sft", "--val", workspace / "val.jsonl", "--eval-every", 4))
+    folder = ModelFolder.open(workspace / "base/model")
+    ids, mask = render(folder.tokenizer, exchange("A long question of mine?", "yes é"))
+    odds = folder.load(CPU, torch.float32)(torch.tensor([ids]))[0].log_softmax(-1)
+    nats = -sum(odds[t - 1, ids[t]].item() for t in range(len(ids) - 1) if mask[t])  # the end token has no bytes
+    figures = dict(metrics(workspace / "sft", "val_bpb"))
+    assert list(figures) == [0, 4, 6] and figures[0] == pytest.approx(nats / math.log(2) / 6, rel=1e-4)
+    assert all(sample.startswith("A long question") for _, [sample] in metrics(workspace / "sft", "samples"))
+    assert f"val_bpb {figures[6]:.4f}" in capsys.readouterr().out
+
+    in_process(*sft(workspace, "plain"))
+    assert weights_bytes(workspace / "plain") == weights_bytes(workspace / "sft")
+    assert "--val 0.05 or --val FILE" in capsys.readouterr().err
+
+
+def test_a_share_is_kept_out_of_sft_and_rl_alike_and_sft_resumes_exactly(workspace, capsys):
+    in_process(*sft(workspace, "whole", "--val", 0.15, "--eval-every", 3))
+    said = capsys.readouterr().err
+    assert "q.csv x 1: 17 conversations" in said and "held out: q.csv x 1: 3 conversations" in said
+    with pytest.raises(Stopped):
+        in_process(*sft(workspace, "broken", "--val", 0.15, "--eval-every", 3, "--max-minutes", 1e-9))
+    with pytest.raises(UserError, match="--val was 0.15, now None"):
+        in_process(*sft(workspace, "broken"))
+    in_process(*sft(workspace, "broken", "--val", 0.15, "--eval-every", 3))
+    assert weights_bytes(workspace / "broken") == weights_bytes(workspace / "whole")
+    figures = metrics(workspace / "whole", "val_bpb")
+    assert metrics(workspace / "broken", "val_bpb") == figures and figures[-1][1] < figures[0][1] / 2
+
+    in_process(*rl(workspace, "rl", "--val", 0.15))
+    asked = [{text.split("\n")[0] for text in metrics(workspace / run, "samples")[0][1]} for run in ("whole", "rl")]
+    assert asked[0] == asked[1] and len(asked[0]) == 3
+    assert capsys.readouterr().err.count("nothing is being learned") == 1  # a base model never says just "yes"
+
+
+@pytest.mark.parametrize("val", [1, -0.1, "nan", "missing.csv"])
+def test_a_bad_val_leaves_nothing(workspace, val):
+    for command in sft, rl:
+        with pytest.raises(UserError, match=str(val)):
+            in_process(*command(workspace, "bad", "--val", val))
+    assert not (workspace / "bad").exists()
+
+
+def test_eval_scores_a_file_with_an_interval_and_shows_the_misses(workspace, capsys):
+    in_process(*sft(workspace, "sft", "--num-iterations", 12))
+    records = [{"question": f"Item {n}?", "answer": "Yes." if n else "no"} for n in range(4)]
+    choices = [{"question": "Pick", "choices": ["x", "y"], "answer": answer} for answer in "xy"]
+    write_files(
+        workspace, {"a,b.jsonl": json_lines(records + choices), "r.py": "f = lambda reply, record: len(reply) / 6"}
+    )
+    file, model = workspace / "a,b.jsonl", workspace / "sft/model"
+    command = "eval", "--dir", workspace, "--model", model, "--task", file, "--suite", "chat"
+    capsys.readouterr()
+    in_process(*command, "--samples", "--json", workspace / "score.json")
+    task = json.loads((workspace / "score.json").read_text())["tasks"]["a,b.jsonl"]
+    assert task["accuracy"] == 4 / 6 and task["interval"] == pytest.approx([0.3000, 0.9032], abs=1e-4)
+    said = capsys.readouterr()
+    assert "0.300-0.903" in said.out and "question: Item 0?\nexpected: no\n   reply: yes\n" in said.err
+    assert said.err.count("expected:") == 2
+
+    report = nanochat.evaluate(dir=workspace, model=model, suite="chat", tasks=file, reward=f"{workspace}/r.py:f")
+    assert (report["tasks"]["a,b.jsonl"]["accuracy"], report["tasks"]["a,b.jsonl"]["reward"]) == (
+        0,
+        pytest.approx(14 / 36),
+    )
+    for flags, message in (command[:-2], "--suite chat"), ([*command, "--samples", file], "write over"):
+        with pytest.raises(UserError, match=message):
+            in_process(*flags)
+
+
+def test_the_interval_is_wilsons():
+    """The examples of Newcombe (1998), Statistics in Medicine 17, table I."""
+    assert wilson_interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert wilson_interval(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+def test_a_failed_reward_loses_nothing_and_a_changed_one_is_another_run(workspace, capsys):
+    reward = "--reward", f"{workspace}/r.py:f"
+    in_process(*rl(workspace, "whole", *reward))
+    assert "nothing is being learned" not in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"--reward was f \("):
+        in_process(*rl(workspace, "whole", *reward, most=10**8))
+    for most, saved in (0, 0), (30, 2), (37, 5):  # in the first evaluation, in a step, and in the last evaluation
+        with pytest.raises(UserError, match="raised AssertionError at line 5"):
+            in_process(*rl(workspace, "broken", *reward, most=most))
+        assert max((int(save.name[5:]) for save in workspace.glob("broken/state/step_*")), default=0) == saved
+    in_process(*rl(workspace, "broken", *reward))
+    assert weights_bytes(workspace / "broken") == weights_bytes(workspace / "whole")
+    for key in "reward", "val_reward":
+        assert metrics(workspace / "broken", key) == metrics(workspace / "whole", key)
+    with pytest.raises(UserError, match=r"--reward was f \("):
+        in_process(*rl(workspace, "broken", *reward, most=10**8))
+
+
+@pytest.mark.slow
+def test_two_ranks_validate_and_survive_a_reward_that_fails_on_one(workspace):
+    reward = "--reward", f"{workspace}/r.py:f"
+    in_process(*rl(workspace, "one", *reward))
+    failed = helpers.nanochat(*rl(workspace, "two", *reward, most=16), ranks=2, code=1)  # rank 0 has more to mark
+    assert failed.stderr.count("error: --reward") == 1 and (workspace / "two/state/step_000001").exists()
+    helpers.nanochat(*rl(workspace, "two", *reward), ranks=2)
+    assert dict(metrics(workspace / "two", "reward")) == pytest.approx(dict(metrics(workspace / "one", "reward")))
+    assert distance(workspace / "two", workspace / "one", workspace / "base") < 0.05
+
+    in_process(*sft(workspace, "sft1", "--val", 0.3))
+    helpers.nanochat(*sft(workspace, "sft2", "--val", 0.3), ranks=2)
+    one, two = (dict(metrics(workspace / name, "val_bpb")) for name in ("sft1", "sft2"))
+    assert two == pytest.approx(one, abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_worked_example_raises_the_held_out_score(quickstart, tmp_path):
+    script = ["bash", ROOT / "examples/tickets/run.sh", quickstart.folder / "sft/model"]
+    result = subprocess.run(script, env=os.environ | {"NANOCHAT_DIR": str(tmp_path)}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    before, after_sft, after_rl = (
+        json.loads((tmp_path / "tickets" / f"{name}.json").read_text())["tasks"]["test.csv"]["accuracy"]
+        for name in ("before", "after_sft", "after_rl")
+    )
+    assert before < 0.05 and after_sft > 0.2 and after_rl > after_sft + 0.1
