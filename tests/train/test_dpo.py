@@ -117,7 +117,12 @@ def test_trl_finds_the_same_loss_and_accuracy_on_the_same_pairs(workspace, tmp_p
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.modeling_outputs import BaseModelOutputWithPast
     from trl import DPOConfig, DPOTrainer
+
+    def backbone(model, **inputs):
+        hidden = type(model).forward(model, **inputs, output_hidden_states=True).hidden_states[-1]
+        return BaseModelOutputWithPast(last_hidden_state=hidden)
 
     texts = [("It is so", "No"), ("No", "It is"), ("A list", "The name of a class"), ("It is", "No, it is not")]
     records = [
@@ -132,13 +137,15 @@ def test_trl_finds_the_same_loss_and_accuracy_on_the_same_pairs(workspace, tmp_p
         AutoModelForCausalLM.from_pretrained(tmp_path / name, trust_remote_code=True, dtype=torch.float32)
         for name in ("base", "dpo")
     )
+    for model in start, trained:  # TRL applies the head by itself, to what a separate backbone returns
+        model.config.final_logit_softcapping = 15.0
+        monkeypatch.setattr(type(model), "base_model", backbone, raising=False)
     config = DPOConfig(tmp_path / "trl", beta=0.3, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[])
     tokenizer, data = (
         AutoTokenizer.from_pretrained(tmp_path / "dpo", trust_remote_code=True),
         Dataset.from_list(records),
     )
     theirs = DPOTrainer(trained, start, config, train_dataset=data, processing_class=tokenizer).evaluate(data)
-    print(theirs)
     for ours, key in ("val_loss", "loss"), ("val_margin", "rewards/margins"), ("val_accuracy", "rewards/accuracies"):
         assert metrics(workspace / "dpo", ours)[-1][1] == pytest.approx(theirs[f"eval_{key}"], abs=1e-4)
     assert 0 < theirs["eval_rewards/accuracies"] < 1 and abs(theirs["eval_loss"] - math.log(2)) > 0.01
