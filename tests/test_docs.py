@@ -37,7 +37,7 @@ def prose(page):
 
 @cache
 def sources():
-    folders = ("nanochat", "dev", "runs", "scripts", "tests", "docs/course/experiments", ".ci")
+    folders = ("nanochat", "dev", "runs", "scripts", "examples", "tests", "docs/course/experiments", ".ci")
     files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.is_file()]
     files = [file for file in files if file.suffix not in (".pyc", ".md") and file.name != "test_docs.py"]
     files = [file for file in files if not file.is_relative_to(ROOT / "tests/fixtures")]

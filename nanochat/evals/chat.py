@@ -77,7 +77,7 @@ def open_chat_tasks(
             tasks[label] = [rewarded(problem, reward) for problem in problems] if reward else problems
         else:
             choices = ", ".join(labels.values())
-            require(is_file_name(name), f"--suite chat has no task {name!r}. Give a file, or choose from {choices}.")
+            require(is_file_name(name), f"--suite chat has no task {name!r}. Choose from {choices}, or give a file.")
             short = Path(name).name
             label = name if short in (*tasks, *labels.values()) else short
             tasks[label] = read_problems(Path(name), reward, encoding, skip_bad)

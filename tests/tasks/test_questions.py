@@ -98,7 +98,7 @@ def test_a_share_is_held_out_by_prompt_whatever_the_order():
 
 
 def test_the_function_gets_the_text_and_the_record_and_its_neighbours_count_as_its_source(tmp_path):
-    source = "import near\ndef f(reply, record):\n    print('noise')\n    return near.N * len(reply) + len(record['answer'])\n"
+    source = "import near\ndef f(text, row):\n    print('noise')\n    return near.N * len(text) + len(row['answer'])\n"
     names = []
     for factor, ending in (10, "\n"), (10, "\r\n"), (20, "\n"):
         write_files(tmp_path, {"r.py": source.replace("\n", ending).encode(), "near.py": f"N = {factor}"})

@@ -92,7 +92,7 @@ def test_it_learns_the_preference_and_resumes_exactly(workspace, capsys):
     result = nanochat.dpo(dir=workspace, name="broken", eval_every=2, **keywords)
     assert weights_bytes(workspace / "broken") == weights_bytes(workspace / "whole")
     assert metrics(workspace / "whole", "val_loss")[-1] == (4, result.summary["val_loss"])
-    with pytest.raises(UserError, match="--beta was 0.1"):
+    with pytest.raises(UserError, match=r"--beta was 0\.1"):
         in_process(*flags(workspace, "whole", "--beta", 0.2))
 
     write_files(workspace, {"not.jsonl": json_lines([{**p, "chosen": "No", "rejected": p["chosen"]} for p in PAIRS])})

@@ -60,13 +60,20 @@ def test_val_bpb_counts_the_learned_tokens_alone(workspace, capsys):
     assert "--val 0.05 or --val FILE" in capsys.readouterr().err
 
 
+def test_the_best_model_is_kept_when_the_last_is_worse(workspace):
+    write_files(workspace, {"val.csv": "question,answer\nItem 1?,The object of the class is a function\n"})
+    in_process(*sft(workspace, "sft", "--val", workspace / "val.csv", "--num-iterations", 12))
+    figures = dict(metrics(workspace / "sft", "val_bpb"))
+    assert ModelFolder.open(workspace / "sft/best").training["steps"] == min(figures, key=figures.get) < 12
+
+
 def test_a_share_is_kept_out_of_sft_and_rl_alike_and_sft_resumes_exactly(workspace, capsys):
     in_process(*sft(workspace, "whole", "--val", 0.15, "--eval-every", 3))
     said = capsys.readouterr().err
     assert "q.csv x 1: 17 conversations" in said and "held out: q.csv x 1: 3 conversations" in said
     with pytest.raises(Stopped):
         in_process(*sft(workspace, "broken", "--val", 0.15, "--eval-every", 3, "--max-minutes", 1e-9))
-    with pytest.raises(UserError, match="--val was 0.15, now None"):
+    with pytest.raises(UserError, match=r"--val was 0\.15, now None"):
         in_process(*sft(workspace, "broken"))
     in_process(*sft(workspace, "broken", "--val", 0.15, "--eval-every", 3))
     assert weights_bytes(workspace / "broken") == weights_bytes(workspace / "whole")
