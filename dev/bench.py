@@ -22,11 +22,12 @@ sys.path.insert(0, str(ROOT))
 
 from dev.bench_stages import Bench  # noqa: E402
 from dev.peer import Report  # noqa: E402
+from nanochat.kernels.trials import seconds  # noqa: E402
+from nanochat.model.counts import count  # noqa: E402
 from nanochat.runtime.console import print_table  # noqa: E402
 from nanochat.runtime.files import write_text  # noqa: E402
 from nanochat.runtime.hardware import choose_device, choose_dtype, cpu_is_fast_at_bf16  # noqa: E402
 from nanochat.runtime.world import World  # noqa: E402
-from nanochat.train.tuning import seconds  # noqa: E402
 
 Part = Literal["quality", "train", "pack", "core", "decode"]
 SHARED = ROOT.parent / "shared" / "data"
@@ -72,17 +73,17 @@ class Config:
 def machine_limits(device: torch.device, dtype: torch.dtype) -> Report:
     side = 2048 if device.type == "cpu" else 8192
     square, large = torch.randn(side, side, device=device, dtype=dtype), torch.ones(2**14, 2**14, device=device)
-    reads = (seconds(work, device, 10) for work in (large.sum, lambda: large @ large[0], lambda: large[0] @ large))
-    return {"flops": 2 * side**3 / seconds(lambda: square @ square, device, 20), "bytes": large.nbytes / min(reads)}
+    reads = (seconds(work, device, 3) for work in (large.sum, lambda: large @ large[0], lambda: large[0] @ large))
+    return {"flops": 2 * side**3 / seconds(lambda: square @ square, device, 5), "bytes": large.nbytes / min(reads)}
 
 
 def share_of_limit(key: str, figure: float, bench: Bench, limits: Report, size: int) -> str:
     """Training and a full batch are bound by arithmetic; one sequence by reading the weights."""
     if key == "train":
-        return f"{figure * bench.model(4).config.flops_per_token / limits['flops']:.0%} matrix"
+        return f"{figure * count(bench.model(4).config).flops_per_token / limits['flops']:.0%} matrix"
     if "decode" not in key:
         return ""
-    weights = bench.model(4 if key.endswith("4") else 12).config.matrix_parameters
+    weights = count(bench.model(4 if key.endswith("4") else 12).config).matrix_parameters
     if key == "decode16":
         return f"{figure * 2 * weights / limits['flops']:.0%} matrix"
     return f"{figure * weights * size / limits['bytes']:.0%} memory"

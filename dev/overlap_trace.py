@@ -10,13 +10,13 @@ from itertools import groupby
 
 from torch.profiler import profile, record_function
 
-from dev.gpu_check import learnable_rows, new_model
+from dev.gpu_parts import Check
 from nanochat.kernels.choose import choose_kernels
 from nanochat.model.config import ModelConfig
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.hardware import choose_device, choose_dtype
 from nanochat.runtime.world import join_world
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.loop import train
 from nanochat.train.schedule import PretrainSchedule
 
@@ -30,8 +30,9 @@ def kind_of(name: str) -> str | None:
 def main(path: str) -> None:
     with join_world(choose_device(None)) as world:
         dtype, config = choose_dtype(world.device, None), ModelConfig.from_depth(2, vocab_size=4096, context=128)
-        model, batch = new_model(config, world.device), learnable_rows(4 * world.size, config, 0)
-        optimizer = ShardedOptimizer(parameter_groups(model, Rates()), world, dtype)
+        check = Check(world.device, toy=True, rows_folder=None)
+        model, batch = check.new_model(config), check.batch(4 * world.size, config, 0)
+        optimizer = ShardedOptimizer(parameter_groups(model, LearningRates()), world, dtype)
         kernels = choose_kernels(world, dtype, config.head_dim)
         updates = filter(
             None, train(model, optimizer, lambda t: batch, PretrainSchedule(2), range(2), world, kernels, 4)

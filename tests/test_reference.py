@@ -20,6 +20,7 @@ from nanochat.kernels.choose import choose_kernels
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import PLAIN, uncompiled
 from nanochat.optim.adamw import EPSILON, AdamW
+from nanochat.optim.muon import Muon
 from nanochat.optim.plain import PlainOptimizer
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import Stopped
@@ -63,7 +64,7 @@ def their_weights(file, plan):
 
 
 def groups_of(model, plan):
-    return parameter_groups(model, plan.rates, plan.horizon.batch_scale, plan.horizon.decay_scale)
+    return parameter_groups(model, plan.lrs, plan.horizon.batch_scale, plan.horizon.decay_scale)
 
 
 def retrace(plan, path, monkeypatch):
@@ -74,8 +75,7 @@ def retrace(plan, path, monkeypatch):
     if path == "plain":
         optimizer = PlainOptimizer(groups_of(model, plan))
     else:
-        optimizer = ShardedOptimizer(groups_of(model, plan), alone(), torch.float32)
-        optimizer.compile = kernels.compile
+        optimizer = ShardedOptimizer(groups_of(model, plan), alone(), torch.float32, compile=kernels.compile)
     size = 1 if path == "fast" else 2  # the fast path also accumulates
     updates = train(model, optimizer, lambda t: batch_of(rows[t]), plan.schedule, range(1200), alone(), kernels, size)
     return model, (float(update.loss) for update in updates if update)
@@ -108,7 +108,7 @@ def test_groups(plan, trace):
             seen.add(name)
             rule, wanted = group.rule, theirs[name]
             assert type(rule).__name__.lower() == wanted["kind"]
-            assert rule.rate == pytest.approx(wanted["initial_lr"], abs=1e-12, rel=0)
+            assert rule.lr == pytest.approx(wanted["initial_lr"], abs=1e-12, rel=0)
             if isinstance(rule, AdamW):
                 ours = list(rule.betas), rule.weight_decay, EPSILON
                 assert ours == (wanted["betas"], wanted["weight_decay"], wanted["eps"])
@@ -116,8 +116,8 @@ def test_groups(plan, trace):
 
 
 def test_schedules(plan, trace):
-    decay = groups_of(GPT(plan.model), plan)[-1].rule.weight_decay
-    ours = [(s.rate_scale, s.momentum, decay * s.decay_scale) for s in map(plan.schedule, range(1200))]
+    decay = next(g.rule for g in groups_of(GPT(plan.model), plan) if isinstance(g.rule, Muon)).weight_decay
+    ours = [(s.lr_scale, s.momentum, decay * s.decay_scale) for s in map(plan.schedule, range(1200))]
     theirs = [trace["schedule"][key] for key in ("lr_multiplier", "muon_momentum", "muon_weight_decay")]
     assert np.abs(np.array(ours).T - theirs).max() < 1e-12
 

@@ -129,7 +129,7 @@ def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
             "SEQ_LEN": "128",
             "BUNDLE": str(shared("data/eval_bundle")),
             "PRETRAIN_FLAGS": "--depth 1 --total-batch-size 256 --num-iterations 30 --eval-tokens 512 "
-            "--core-metric-max-per-task 1 --no-compile",
+            "--core-metric-max-per-task 1 --no-compile --fp8",
             "EVAL_FLAGS": "--max-per-task 1",
             "SFT_FLAGS": "--num-iterations 3 --no-compile",
         }

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from nanochat.costs.job import Job
 from nanochat.costs.prices import Offer, load_prices
 from nanochat.costs.units import dollars, rounded
+from nanochat.model.counts import count
 
 Row = tuple[str, ...]
 LABELS = {"flops": "FLOPs", "flops_per_token": "FLOPs a token", "gpu_hours": "GPU-hours", "gpus": "GPUs"}
@@ -43,7 +44,7 @@ class Estimate:
 
     def count(self, job: Job) -> None:
         """All that is exact."""
-        model, horizon, matrices = job.model, job.horizon, job.model.matrix_parameters
+        model, horizon, matrices = job.model, job.horizon, count(job.model).matrix_parameters
         shape = f"width {model.width:,}, vocabulary {model.vocab_size:,}, context {model.context:,}"
         self.figures["recipe"] = job.recipe
         self.add("depth", model.depth, f"recipe {job.recipe}: {shape}" if job.recipe else shape)
@@ -51,7 +52,7 @@ class Estimate:
         self.add("batch", horizon.batch, "tokens a step")
         self.add("steps", horizon.steps, f"for {rounded(horizon.tokens / matrices)} tokens a matrix parameter")
         self.add("tokens", horizon.tokens, "steps x batch")
-        self.add("flops_per_token", model.flops_per_token, "6N, and attention")
+        self.add("flops_per_token", count(model).flops_per_token, "6N, and attention")
         self.add("flops", job.flops, "FLOPs a token x tokens")
 
     def charge(self, price: float | None, listed: list[Offer]) -> None:

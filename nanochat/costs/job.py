@@ -1,12 +1,15 @@
-"""A pretraining run as arithmetic: what it computes, sends, downloads and stores. No tensor is made.
+"""A pretraining run as arithmetic: what it computes, sends, downloads and stores.
 
 Sizes are in bytes, for a GPU's precision: bf16 weights and tables, fp32 gradients and masters of the matrices.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
-from nanochat.model.config import SMEAR_CHANNELS, ModelConfig, round_up
+from nanochat.model.config import ModelConfig, round_up
+from nanochat.model.counts import count
+from nanochat.model.layers import Role
 from nanochat.runtime.errors import require
 from nanochat.runtime.peaks import recognise_gpu
 from nanochat.train.recipes import RECIPE_CONTEXT, RECIPE_GPU, RECIPE_GPUS, RECIPE_SHARDS, RECIPES
@@ -46,14 +49,11 @@ class Job:
 
     @property
     def parameters(self) -> int:
-        model = self.model
-        scalars = 2 * model.depth + 2  # two a layer, the smear's and the backout's
-        norm_scales = (model.depth + 1) * model.width * model.norm_scales
-        return model.matrix_parameters + model.table_parameters + SMEAR_CHANNELS + scalars + norm_scales
+        return count(self.model).parameters
 
     @property
     def flops(self) -> int:
-        return self.model.flops_per_token * self.horizon.tokens
+        return count(self.model).flops_per_token * self.horizon.tokens
 
     @property
     def recipe_device_batch(self) -> int | None:
@@ -65,22 +65,22 @@ class Job:
 
     def padded_matrices(self, ranks: int) -> int:
         """Muon deals out whole matrices, so each shape's count is padded to a multiple of the ranks."""
-        model = self.model
-        attention = round_up(4 * model.depth, ranks) * model.width**2
-        mlp = 2 * round_up(model.depth, ranks) * model.width * model.mlp_width
-        return attention + mlp + self.head_parameters
+        shapes = Counter(shape for role, shape in count(self.model).shapes if role == Role.MATRIX)
+        return (
+            sum(round_up(number, ranks) * math.prod(shape) for shape, number in shapes.items()) + self.head_parameters
+        )
 
     def weight_bytes(self, ranks: int) -> int:
         """On every rank. All-gather brings them, once a step."""
-        return 2 * (self.padded_matrices(ranks) + self.model.table_parameters)
+        return 2 * (self.padded_matrices(ranks) + count(self.model).table_parameters)
 
     def gradient_bytes(self, ranks: int) -> int:
         """On every rank. Reduce-scatter sums them, once a step."""
-        return 4 * self.padded_matrices(ranks) + 2 * self.model.table_parameters
+        return 4 * self.padded_matrices(ranks) + 2 * count(self.model).table_parameters
 
     def optimizer_bytes(self, ranks: int) -> int:
         """Over all ranks: a master and a moment for each matrix, another for the head, and two for each table."""
-        return 8 * self.padded_matrices(ranks) + 4 * self.head_parameters + 4 * self.model.table_parameters
+        return 8 * self.padded_matrices(ranks) + 4 * self.head_parameters + 4 * count(self.model).table_parameters
 
     @property
     def save_bytes(self) -> int:

@@ -1,20 +1,18 @@
 """What a compiled training step holds on one GPU, and so how many rows fit at once.
 
-Most of it is activations: what the forward pass keeps for the backward one. The bytes for each token were counted
-on one block, as torch.compile splits it, and adjusted to the whole step that `dev/h100_trace.py` counts.
+Most of it is activations: what the forward pass keeps for the backward one. Training chooses its device batch by the
+same figures.
 """
 
 import math
 from dataclasses import dataclass
 
 from nanochat.costs.job import Job
+from nanochat.kernels.choose import CHUNK_LOGITS
+from nanochat.model.counts import count
+from nanochat.train.microbatch_size import HEADROOM, MOST_TOKENS, activation_bytes
 
-# Bytes that a layer keeps for each token: so many for each channel of the width, and of the MLP.
-KEPT_IN_BF16, KEPT_IN_FP8 = (23, 4), (21.5, 2)
-OUTSIDE_LAYERS = 12  # the same for the embedding, the smear and the head's input
-LOGIT_BYTES = 16  # a logit, its gradient and the temporaries between them
-# As in `kernels/choose.py` and `train/microbatch_size.py`, which need torch. A test keeps them equal.
-CHUNK_LOGITS, MOST_TOKENS, HEADROOM = 2**29, 2**16, 2 * 2**30
+LOGIT_BYTES = 6  # a logit, its gradient and the temporaries between them
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,11 @@ class Memory:
 def step_memory(job: Job, ranks: int, rows: int, fp8: bool) -> Memory:
     model, tokens = job.model, rows * job.model.context
     resident = job.weight_bytes(ranks) + job.gradient_bytes(ranks) + job.optimizer_bytes(ranks) // ranks
-    by_width, by_mlp = KEPT_IN_FP8 if fp8 else KEPT_IN_BF16
-    kept = model.depth * (by_width * model.width + by_mlp * model.mlp_width) + OUTSIDE_LAYERS * model.width
+    kept = activation_bytes(model, "delayed" if fp8 else None)
     logits = tokens * model.padded_vocab_size
-    chunks = 2 ** math.ceil(math.log2(math.ceil(logits / CHUNK_LOGITS)))
+    chunks = 2 ** math.ceil(math.log2(math.ceil(logits / CHUNK_LOGITS["cuda"])))
     loss = LOGIT_BYTES * logits / chunks + 6 * job.head_parameters  # and the head's gradient, summed over chunks
-    casts = 2 * model.matrix_parameters * fp8
+    casts = count(model).matrix_parameters * fp8
     return Memory(rows, resident, int(tokens * kept + loss + casts))
 
 

@@ -26,7 +26,7 @@ from nanochat.runtime.files import write_text
 from nanochat.runtime.hardware import choose_device, choose_dtype
 from nanochat.runtime.numa import bind_to_gpu, numa_node, pci_address
 from nanochat.runtime.world import World, join_world
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 
 SIDE = {"cuda": 8192, "mps": 2048, "cpu": 1024}  # of the matrices that are timed
 PRODUCT_SECONDS = {"cuda": 3.0, "mps": 0.5, "cpu": 0.3}  # a GPU's first moments are faster than it can keep up
@@ -72,7 +72,7 @@ def step_buffers(config: ModelConfig, ranks: int) -> tuple[Buffers, Buffers]:
     world = World(torch.device("meta"), 0, ranks)
     with world.device:
         model = GPT(config)
-    buckets = ShardedOptimizer(parameter_groups(model, Rates()), world, torch.bfloat16).buckets
+    buckets = ShardedOptimizer(parameter_groups(model, LearningRates()), world, torch.bfloat16).buckets
     gradients = [(bucket.gradients.numel(), bucket.gradients.dtype) for bucket in buckets]
     return gradients, [(bucket.weights.numel(), bucket.weights.dtype) for bucket in buckets]
 

@@ -5,7 +5,7 @@ import torch
 from nanochat.evals.fast_scoring import FastScorer
 from nanochat.evals.prompts import Option, Prompt, shared_prefix
 from nanochat.evals.scoring import PlainScorer, Score, Scorer
-from nanochat.kernels.choose import TOLERANCE, require_agreement, works
+from nanochat.kernels.trials import TOLERANCE, require_agreement, works
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.runtime.world import World

@@ -9,6 +9,7 @@ from nanochat.experiments.laws import fit_laws, fit_valley
 from nanochat.experiments.plots import Row, plot_laws, plot_series
 from nanochat.experiments.settings import SweepSettings
 from nanochat.experiments.trials import TrialResult
+from nanochat.model.counts import count
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import atomic, write_record
@@ -45,7 +46,7 @@ def sizes(settings: SweepSettings, flags: PretrainSettings, world: World) -> lis
         return setups
 
     budget, (fewest, most) = flags.target_flops or 0.0, settings.ratios
-    setups = [s for s in setups if fewest <= s.plan.horizon.tokens / s.plan.model.matrix_parameters <= most]
+    setups = [s for s in setups if fewest <= s.plan.horizon.tokens / count(s.plan.model).matrix_parameters <= most]
     require(len(setups) >= 3, f"{budget:g} FLOPs has {len(setups)} sizes and needs 3. Add some, or widen --ratios.")
     for setup in setups:
         require(
@@ -62,8 +63,8 @@ def row_of(budget: float, setup: Setup, outcome: TrialResult) -> Row:
         "budget": budget or None,
         "depth": model.depth,
         "width": model.width,
-        "parameters": model.matrix_parameters,
-        "table_parameters": model.table_parameters,
+        "parameters": count(model).matrix_parameters,
+        "table_parameters": count(model).table_parameters,
         "steps": horizon.steps,
         "tokens": horizon.tokens,
         "epochs": horizon.tokens / (len(rows) * rows.context),

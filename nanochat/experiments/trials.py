@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from nanochat.evals.bundle import open_bundle
 from nanochat.experiments.settings import ExperimentSettings
+from nanochat.model.counts import count
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, Stopped, UserError
 from nanochat.runtime.files import fingerprint, remove
@@ -47,7 +48,7 @@ def prepare(flags: PretrainSettings, world: World, source: str) -> Setup:
 
 
 def flops(setup: Setup) -> int:
-    return setup.plan.horizon.tokens * setup.plan.model.flops_per_token
+    return setup.plan.horizon.tokens * count(setup.plan.model).flops_per_token
 
 
 def validation_tokens(setup: Setup) -> int:
@@ -121,7 +122,7 @@ def train_to_the_end(setup: Setup, world: World) -> dict[str, Any]:
     bundle = world.on_main(lambda: open_bundle(flags.dir, flags.bundle)) if "core" in wanted else None
     world.on_main(lambda: require_room_to_save(flags.folder, setup.plan.model, setup.dtype))
     trainer, steps = pretrain.build(setup, world)
-    nothing = {"val_bpb": None, "core": None, "training_seconds": None, "fp8": trainer.kernels.fp8}
+    nothing = {"val_bpb": None, "core": None, "training_seconds": None, "fp8": bool(trainer.kernels.fp8)}
     try:
         figures = trainer.train(steps, pretrain.evaluations(flags, trainer, setup.packed, bundle))
     except RunError as error:

@@ -74,7 +74,9 @@ class Scheduler:
         self.engine, self.model, self.rows = engine, engine.model, rows
         self.capacity = round_up(capacity, 256) if engine.fixed_shapes else capacity  # each size compiles anew
         self.cache = KVCache.empty(self.model.config, rows, self.capacity, self.model.device, self.model.dtype)
-        self.fixed = try_fixed_step(self.model, self.cache, engine.compile) if engine.fixed_shapes else None
+        self.fixed = (
+            try_fixed_step(self.model, engine.kernels, self.cache, engine.compile) if engine.fixed_shapes else None
+        )
         engine.fixed_shapes = self.fixed is not None
         self.waiting = deque[Reply]()
         self.running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token

@@ -8,9 +8,8 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.inference.engine import Engine
 from nanochat.inference.settings import SamplingSettings
-from nanochat.kernels.choose import choose_kernels, thin_product_works
-from nanochat.kernels.cpu_linear import cpu_linear
-from nanochat.model.gpt import GPT, Linear
+from nanochat.kernels.choose import choose_kernels, with_cpu_linear
+from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.runtime.machine import open_machine
 from nanochat.runtime.world import World
@@ -20,10 +19,7 @@ def load_for_inference(
     folder: ModelFolder, world: World, dtype: torch.dtype, compile: bool = False
 ) -> tuple[GPT, Kernels]:
     model = folder.load(world.device, dtype).requires_grad_(False)
-    if world.device.type == "cpu" and thin_product_works(world, dtype):
-        for layer in (module for module in model.modules() if isinstance(module, Linear)):
-            layer.multiply = cpu_linear
-    return model, choose_kernels(world, dtype, folder.config.head_dim, compile=compile)
+    return model, with_cpu_linear(choose_kernels(world, dtype, folder.config.head_dim, compile=compile), world, dtype)
 
 
 @contextmanager

@@ -11,24 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanochat.kernels.choose import TOLERANCE, require_agreement
+from nanochat.kernels.trials import TOLERANCE, require_agreement
 from nanochat.model.cache import KVCache
 from nanochat.model.gpt import GPT
-from nanochat.model.kernels import PLAIN, Compiler
+from nanochat.model.kernels import Compiler, Kernels
 from nanochat.runtime.console import first_line, say
 
 FixedStep = Callable[[Tensor, Tensor], Tensor]  # (B, 1) tokens and (B,) lengths -> (B, V) logits
 
 
-def decode(model: GPT, cache: KVCache, tokens: Tensor, lengths: Tensor) -> Tensor:
-    return model(tokens, PLAIN, KVCache(cache.keys, cache.values, cache.tokens, lengths, bounds=None))[:, 0]
+def decode(model: GPT, kernels: Kernels, cache: KVCache, tokens: Tensor, lengths: Tensor) -> Tensor:
+    return model(tokens, kernels, KVCache(cache.keys, cache.values, cache.tokens, lengths, bounds=None))[:, 0]
 
 
-def fixed_step(model: GPT, cache: KVCache, compile: Compiler) -> FixedStep:
+def fixed_step(model: GPT, kernels: Kernels, cache: KVCache, compile: Compiler) -> FixedStep:
     """It takes any number of the cache's first rows. Make it while they are empty: recording writes to them."""
 
     def all_rows(tokens: Tensor, lengths: Tensor) -> Tensor:
-        return compile(decode)(model, cache, tokens, lengths)
+        return compile(decode)(model, kernels, cache, tokens, lengths)
 
     rows, zeros = len(cache.tokens), cache.tokens.new_zeros
     step = recorded(all_rows, zeros(rows, 1), zeros(rows)) if model.device.type == "cuda" else all_rows
@@ -40,10 +40,10 @@ def fixed_step(model: GPT, cache: KVCache, compile: Compiler) -> FixedStep:
     return some_rows
 
 
-def try_fixed_step(model: GPT, cache: KVCache, compile: Compiler) -> FixedStep | None:
+def try_fixed_step(model: GPT, kernels: Kernels, cache: KVCache, compile: Compiler) -> FixedStep | None:
     """If it gives the logits of a plain forward pass."""
     try:
-        step, tokens = fixed_step(model, cache, compile), torch.arange(3, device=model.device)[None]
+        step, tokens = fixed_step(model, kernels, cache, compile), torch.arange(3, device=model.device)[None]
         logits = torch.stack([step(tokens[:, t, None], tokens[:, t]) for t in range(3)], dim=1)
         require_agreement(logits, model(tokens), TOLERANCE[model.dtype])
         return step

@@ -76,24 +76,3 @@ class ModelConfig:
 
     def has_value_table(self, layer: int) -> bool:
         return layer % 2 == (self.depth - 1) % 2  # every other layer, and always the last
-
-    @property
-    def value_tables(self) -> int:
-        return sum(self.has_value_table(layer) for layer in range(self.depth))
-
-    @property
-    def matrix_parameters(self) -> int:
-        """N: the weights that every token is multiplied by. Tables are only looked up, so they are free."""
-        layer = 4 * self.width**2 + 2 * self.width * self.mlp_width
-        gates = self.value_tables * self.heads * VALUE_GATE_CHANNELS
-        return self.depth * layer + gates + self.padded_vocab_size * self.width
-
-    @property
-    def table_parameters(self) -> int:
-        return (1 + self.value_tables) * self.padded_vocab_size * self.width
-
-    @property
-    def flops_per_token(self) -> int:
-        """For training: a multiply and an add for each weight going forward, and twice that going back."""
-        keys_seen = sum(min(self.window(layer), self.context) for layer in range(self.depth))
-        return 6 * (self.matrix_parameters + SMEAR_CHANNELS) + 12 * self.width * keys_seen

@@ -9,6 +9,7 @@ Shapes: M tokens, C channels, V vocabulary.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanochat.model.config import round_up
-from nanochat.model.fp8 import TILE, Fp8Weight, linear
+from nanochat.model.kernels import Kernels
 
 IGNORE = -1  # a target that takes no part in the loss
 LOGIT_CAP = 15.0
@@ -29,14 +30,23 @@ def capped(raw: Tensor, vocab_size: int) -> Tensor:
     return LOGIT_CAP * torch.tanh(raw[..., :vocab_size].float() / LOGIT_CAP)
 
 
-def plain_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cast: Fp8Weight | None = None) -> Tensor:
+def plain_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     """(M, C) and (M,) -> the loss in nats, summed over tokens."""
-    logits = capped(linear(hidden, head, cast), vocab_size)
+    logits = capped(F.linear(hidden, head), vocab_size)
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
 
 
-def fused_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, cast: Fp8Weight | None = None) -> Tensor:
-    return CappedCrossEntropy.apply(linear(hidden, head, cast)[:, :vocab_size], targets)
+def head_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, kernels: Kernels) -> Tensor:
+    """`plain_loss`, as these kernels compute it."""
+    if kernels.fp8:
+        return kernels.fp8.head_loss(hidden, head, targets, vocab_size, kernels)
+    if kernels.chunk_logits is None:
+        return plain_loss(hidden, head, targets, vocab_size)
+    return chunked_loss(hidden, head, targets, partial(kernels.compile(fused_loss), vocab_size=vocab_size), kernels)
+
+
+def fused_loss(hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    return CappedCrossEntropy.apply(F.linear(hidden, head)[:, :vocab_size], targets)
 
 
 class CappedCrossEntropy(torch.autograd.Function):
@@ -48,19 +58,30 @@ class CappedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, raw: Tensor, targets: Tensor) -> Tensor:
-        totals = (2 * LOGIT_CAP * squash(raw)).exp_().sum(dim=1)  # (M,), the softmax's denominators
-        wanted = 2 * LOGIT_CAP * squash(raw.gather(1, targets.clamp(min=0)[:, None])[:, 0])
+        losses, totals = token_losses(raw, targets)
         ctx.save_for_backward(raw, targets, totals)
-        return ((totals.log() - wanted) * (targets != IGNORE)).sum()
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
         raw, targets, totals = ctx.saved_tensors
-        squashed = squash(raw)
-        chances = (2 * LOGIT_CAP * squashed).exp_().div_(totals[:, None])
-        is_target = torch.arange(raw.size(1), device=raw.device) == targets[:, None]
-        slopes = (1 - squashed).mul_(squashed).mul_((4 * scale * (targets != IGNORE))[:, None])  # the cap's
-        return chances.sub_(is_target.float()).mul_(slopes).to(raw.dtype), None
+        return raw_gradient(raw, targets, totals, scale).to(raw.dtype), None
+
+
+def token_losses(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """(M, V) and (M,) -> each token's loss, and its softmax's denominator."""
+    totals = (2 * LOGIT_CAP * squash(raw)).exp_().sum(dim=1)
+    wanted = 2 * LOGIT_CAP * squash(raw.gather(1, targets.clamp(min=0)[:, None])[:, 0])
+    return (totals.log() - wanted) * (targets != IGNORE), totals
+
+
+def raw_gradient(raw: Tensor, targets: Tensor, totals: Tensor, scale: Tensor | float) -> Tensor:
+    """(M, V): (probability − 1 at the target) x the cap's slope x `scale`. Neither of the first two exceeds 1."""
+    squashed = squash(raw)
+    probabilities = (2 * LOGIT_CAP * squashed).exp_().div_(totals[:, None])
+    is_target = torch.arange(raw.size(1), device=raw.device) == targets[:, None]
+    slopes = (1 - squashed).mul_(squashed).mul_((4 * scale * (targets != IGNORE))[:, None])
+    return probabilities.sub_(is_target.float()).mul_(slopes)
 
 
 def squash(raw: Tensor) -> Tensor:
@@ -70,13 +91,14 @@ def squash(raw: Tensor) -> Tensor:
 def chunk_size(tokens: int, vocab_size: int, most_logits: int) -> int:
     """A power of two of chunks, since those tend to come out equal, and then only one shape is compiled."""
     chunks = 2 ** max(0, math.ceil(math.log2(tokens * vocab_size / most_logits)))
-    return round_up(math.ceil(tokens / chunks), TILE)
+    return round_up(math.ceil(tokens / chunks), 16)  # as fp8 products want
 
 
-def chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int) -> Tensor:
-    """The sum of `chunk_loss` over runs of `chunk` tokens."""
+def chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, kernels: Kernels) -> Tensor:
+    """The sum of `chunk_loss` over runs of tokens."""
+    chunk = chunk_size(len(hidden), len(head), kernels.chunk_logits or len(hidden) * len(head))
     if torch.is_grad_enabled():
-        return EarlyGradients.apply(hidden, head, targets, chunk_loss, chunk)
+        return EarlyGradients.apply(hidden, head, targets, chunk_loss, chunk, kernels)
     pieces = zip(hidden.split(chunk), targets.split(chunk), strict=True)
     return torch.stack([chunk_loss(piece, head, wanted) for piece, wanted in pieces]).sum()
 
@@ -85,7 +107,10 @@ class EarlyGradients(torch.autograd.Function):
     """Does each chunk's backward pass during the forward one. All that is left for later is a scaling."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: ChunkLoss, chunk: int, kernels: Kernels
+    ) -> Tensor:
+        ctx.scaled = kernels.compile_small(scaled)
         head = head.detach().requires_grad_()
         total = torch.zeros((), device=hidden.device)
         hidden_gradient = torch.empty_like(hidden)
@@ -103,7 +128,10 @@ class EarlyGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_gradient, head_gradient = ctx.saved_tensors
-        # In fp32: rounded to bf16, the scale would be off by the same part in 256 for every token.
-        dtype = hidden_gradient.dtype
-        return ((hidden_gradient.float() * scale).to(dtype), (head_gradient * scale).to(dtype), None, None, None)
+        return *ctx.scaled(*ctx.saved_tensors, scale), None, None, None, None
+
+
+def scaled(hidden_gradient: Tensor, head_gradient: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    # In fp32: rounded to bf16, the scale would be off by the same part in 256 for every token.
+    dtype = hidden_gradient.dtype
+    return (hidden_gradient.float() * scale).to(dtype), (head_gradient * scale).to(dtype)

@@ -1,7 +1,7 @@
 """AdamW, for all that is not a matrix inside a layer: tables, the head and the scalars.
 
 Each weight moves along its gradient's running mean, divided by the root of its running mean square, so the
-step is about the rate whatever the gradient's size. It is `torch.optim.AdamW`, written out.
+step is about the learning rate whatever the gradient's size. It is `torch.optim.AdamW`, written out.
 """
 
 import math
@@ -17,7 +17,7 @@ EPSILON = 1e-10
 
 @dataclass(frozen=True)
 class AdamW:
-    rate: float
+    lr: float
     betas: tuple[float, float]
     weight_decay: float
 
@@ -28,10 +28,10 @@ class AdamW:
         return {"mean": unit, "square": unit}
 
     def numbers(self, settings: StepSettings, updates: int) -> list[float]:
-        rate, (beta1, beta2) = self.rate * settings.rate_scale, self.betas
+        lr, (beta1, beta2) = self.lr * settings.lr_scale, self.betas
         # Means that start at zero are too small at first, by exactly these factors.
         mean_bias, square_bias = 1 - beta1 ** (updates + 1), 1 - beta2 ** (updates + 1)
-        return [1 - beta1, 1 - beta2, rate * self.weight_decay, rate / mean_bias, math.sqrt(square_bias)]
+        return [1 - beta1, 1 - beta2, lr * self.weight_decay, lr / mean_bias, math.sqrt(square_bias)]
 
     @staticmethod
     def update(weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype) -> None:

@@ -34,6 +34,7 @@ class Piece(NamedTuple):
 
 class Bucket:
     def __init__(self, group: Group, unit: Shape, names: list[str], world: World, dtype: torch.dtype) -> None:
+        assert group.rule is not None
         self.rule, self.world = group.rule, world
         self.parameters = {name: group.parameters[name] for name in names}
         self.spans: dict[str, slice] = {}
@@ -58,6 +59,9 @@ class Bucket:
         for name, parameter in self.parameters.items():
             parameter.data = self.weights[self.spans[name]].view(parameter.shape)
 
+    def gradient(self, name: str) -> Tensor:
+        return self.gradients[self.spans[name]].view(self.parameters[name].shape)
+
     def pieces(self) -> Iterator[Piece]:
         """Views of this rank's state, without the padding."""
         offset = self.world.rank * len(self.master)
@@ -69,8 +73,14 @@ class Bucket:
                     yield Piece(name, slot, start - span.start, span.stop - span.start, mine)
 
 
+def add_rows(table: Tensor, tokens: Tensor, rows: Tensor) -> None:
+    """(V, C) += the (M, C) rows, each at its token: how the sparse gradient of a lookup reaches its table."""
+    table += torch.ops.aten.embedding_dense_backward(rows, tokens, len(table), -1, False)
+
+
 def make_buckets(group: Group, world: World, dtype: torch.dtype) -> Iterator[Bucket]:
     """Neighbours in the model share a bucket, since their gradients are ready at about the same time."""
+    assert group.rule is not None
     alike: dict[tuple[Shape, bool], list[str]] = {}
     for name, parameter in group.parameters.items():
         alike.setdefault((tuple(group.rule.unit(parameter.shape)), parameter.ndim == 2), []).append(name)

@@ -45,7 +45,7 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Muon:
-    rate: float
+    lr: float
     weight_decay: float
 
     def unit(self, parameter: Shape) -> Shape:
@@ -56,12 +56,12 @@ class Muon:
         return {"mean": unit, "square": (m, 1) if m >= n else (1, n)}
 
     def numbers(self, settings: StepSettings, updates: int) -> list[float]:
-        return [settings.momentum, self.rate * settings.rate_scale, self.weight_decay * settings.decay_scale]
+        return [settings.momentum, self.lr * settings.lr_scale, self.weight_decay * settings.decay_scale]
 
     @staticmethod
     def update(weights: Tensor, gradient: Tensor, moments: list[Tensor], numbers: Tensor, dtype: torch.dtype) -> None:
         mean, square = moments
-        momentum, rate, decay = numbers.unbind()
+        momentum, lr, decay = numbers.unbind()
         _, m, n = weights.shape
         mean.lerp_(gradient, 1 - momentum)
         x = orthogonalize(gradient.lerp(mean, momentum).to(dtype)).float()  # Nesterov: look one step ahead
@@ -73,4 +73,4 @@ class Muon:
         step = step * (norm(x) / norm(step).clamp(min=1e-10))
 
         shrinks = step * weights >= 0  # cautious decay: only where the step already heads for zero
-        weights.sub_(rate * math.sqrt(max(1, m / n)) * (step + decay * weights * shrinks))
+        weights.sub_(lr * math.sqrt(max(1, m / n)) * (step + decay * weights * shrinks))

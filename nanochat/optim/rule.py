@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 class StepSettings:
     """The schedule's values at one step."""
 
-    rate_scale: float  # multiplies every rate
+    lr_scale: float  # multiplies every learning rate
     momentum: float  # Muon's
     decay_scale: float  # multiplies Muon's weight decay
 
@@ -36,5 +36,5 @@ class Rule(Protocol):
 @dataclass(frozen=True)
 class Group:
     parameters: dict[str, nn.Parameter]
-    rule: Rule
+    rule: Rule | None  # None for frozen parameters
     is_table: bool = False  # tables are most of the weights and tolerate rounding: they get no fp32 master

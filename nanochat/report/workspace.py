@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.model.config import ModelConfig
+from nanochat.model.counts import count
 from nanochat.report.commands import Command, read_commands
 from nanochat.report.reading import number, part, short_name, tolerant
 from nanochat.report.scores import ReportedScore, core_from_metrics, read_scores
@@ -61,7 +62,7 @@ class StoredRun:
         """Without the few scalars and norm scales: good to three digits."""
         with suppress(TypeError, ArithmeticError, UserError):
             model = ModelConfig(**part(self.config, "model", dict))
-            return number(model.matrix_parameters + model.table_parameters)
+            return number(count(model).matrix_parameters + count(model).table_parameters)
         return None
 
 

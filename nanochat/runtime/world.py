@@ -45,6 +45,10 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
     def to_device(self, tensor: Tensor) -> Tensor:
         """Without waiting for the device. torch reuses pinned memory only after its copy has ended."""
         if self.device.type == "cuda":
@@ -68,6 +72,10 @@ class World:
 
     def sum(self, tensor: Tensor) -> Tensor:
         self._start(dist.all_reduce, tensor)()
+        return tensor
+
+    def max(self, tensor: Tensor) -> Tensor:
+        self._start(dist.all_reduce, tensor, op=dist.ReduceOp.MAX)()
         return tensor
 
     def _start(self, collective: Callable[..., Any], *tensors: Tensor, **options: Any) -> Wait:

@@ -5,6 +5,7 @@ for the device: the host runs ahead and keeps the GPU's queue full.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +21,10 @@ from nanochat.runtime.world import World
 
 
 class Optimizer(Protocol):
+    figures: dict[str, Tensor]
+
+    def calibrate(self, step: int, loss: Callable[[], Tensor]) -> None: ...  # fp8 chooses this step's scales
+
     def backward(self, loss: Tensor, is_last: bool) -> None: ...
 
     def step(self, settings: StepSettings) -> None: ...
@@ -49,7 +54,7 @@ class Update(NamedTuple):
     loss: Tensor  # before this one: the mean over all ranks, still on the device
     settings: StepSettings
     tokens: int
-    figures: dict[str, float]
+    figures: dict[str, Any]  # numbers, or tensors that are still on the device
 
 
 def next_token_loss(model: GPT, rows: Batch, kernels: Kernels, world: World) -> Tensor:
@@ -77,15 +82,19 @@ def train(
         supervised = max(1, batch.supervised)
         micro_batches = list(batch.micro_batches(world.rank, world.size, device_batch_size))
         total = torch.zeros((), device=world.device)
-        model.cast_weights(kernels)
+
+        def loss_on(micro_batch: Any, supervised: int = supervised) -> Tensor:
+            return loss_of(model, micro_batch, kernels, world) / supervised
+
+        optimizer.calibrate(step, partial(loss_on, micro_batches[0]))
 
         for index, micro_batch in enumerate(micro_batches):
             is_last = index == len(micro_batches) - 1
-            loss = loss_of(model, micro_batch, kernels, world) / supervised
+            loss = loss_on(micro_batch)
             optimizer.backward(loss, is_last)
             total += loss.detach()
             if not is_last:
                 yield None
 
         optimizer.step(schedule(step))
-        yield Update(step + 1, world.sum(total), schedule(step), batch.tokens, batch.figures)
+        yield Update(step + 1, world.sum(total), schedule(step), batch.tokens, batch.figures | optimizer.figures)

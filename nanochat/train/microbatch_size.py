@@ -1,16 +1,18 @@
 """Choosing the device batch: how many rows go through the model at once.
 
-It changes speed and memory but not the update, so we take the largest that fits. An estimate rules out the
-hopeless sizes and a rehearsal, one forward and backward pass, settles it. The rehearsal also does the
-compiling, and finds a compiler that fails on the real model while that costs nothing.
+It changes speed and memory but not the update, so we take the largest that fits. An estimate gives the first size to
+try, and a rehearsal, one forward and backward pass, settles it. The rehearsal also does the compiling, and finds a
+compiler that fails on the real model while that costs nothing.
 """
 
 import gc
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
+from nanochat.model.config import ModelConfig
+from nanochat.model.counts import count
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels, uncompiled
 from nanochat.optim.sharded import ShardedOptimizer
@@ -20,8 +22,16 @@ from nanochat.runtime.hardware import is_out_of_memory, usable_memory
 from nanochat.runtime.world import World
 
 MOST_TOKENS = 2**16  # in a micro-batch; more is no faster
-HEADROOM = 2 * 2**30  # bytes left free on a GPU, for NCCL's buffers and for evaluation
+HEADROOM = 2 * 2**30  # bytes left free on a GPU, for evaluation and for what NCCL may still take
 OUT_OF_MEMORY = "out of memory"
+# Bytes that a compiled layer keeps for each token: so many for each channel of the width, and of the MLP.
+# `dev/h100_step.py` counts them.
+KEPT_BYTES = {None: (23, 4), "dynamic": (20.5, 2), "delayed": (18, 2)}
+OUTSIDE_LAYERS = 12  # the same for the embedding, the smear and the head's input
+
+
+class CompilerFailed(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -32,30 +42,42 @@ class Sizing:
     ceiling: int | None = None  # a recipe's
 
 
+def activation_bytes(config: ModelConfig, fp8_scaling: str | None) -> float:
+    """What a GPU's compiled forward pass keeps of each token for the backward pass, in bf16 or with fp8."""
+    by_width, by_mlp = KEPT_BYTES[fp8_scaling]
+    return config.depth * (by_width * config.width + by_mlp * config.mlp_width) + OUTSIDE_LAYERS * config.width
+
+
 def evened(rows: int, most: int) -> int:
     """The smallest size that gets through `rows` in as few turns as `most` would: less padding."""
     turns = math.ceil(rows / most)
     return math.ceil(rows / turns)
 
 
-def estimated_rows(model: GPT, optimizer: ShardedOptimizer, row_length: int, world: World) -> int:
-    config = model.config
-    tensors = [t for b in optimizer.buckets for t in (b.weights, b.gradients, *b.moments.values())]
-    free = usable_memory(world.device) - sum(tensor.nbytes for tensor in tensors)
-    # The values that a layer keeps for each token. On a GPU we guess low, since the rehearsal corrects us;
-    # elsewhere high, since running out there means swapping or being killed.
-    kept = 4 * config.width + config.mlp_width
-    if world.device.type != "cuda":
-        kept *= 4
-    return max(1, free // (kept * config.depth * model.dtype.itemsize * row_length))
+def estimated_rows(config: ModelConfig, world: World, dtype: torch.dtype, fp8: str | None, row_length: int) -> int:
+    matrices, tables, size = count(config).matrix_parameters, count(config).table_parameters, dtype.itemsize
+    resident = (size + 4) * matrices + 2 * size * tables + (8 * matrices + 2 * size * tables) / world.size
+    if world.on_gpu:
+        kept = activation_bytes(config, fp8) * size / 2
+    else:  # a high guess, since running out here means swapping or being killed
+        kept = 4 * (4 * config.width + config.mlp_width) * config.depth * size
+    return max(1, int((usable_memory(world.device) - resident) / (kept * row_length)))
+
+
+def first_size(config: ModelConfig, world: World, dtype: torch.dtype, fp8: str | None, sizing: Sizing) -> int:
+    size = evened(sizing.rows, sizing.given or sizing.ceiling or max(1, MOST_TOKENS // sizing.row_length))
+    if not sizing.given:
+        fitting = min(world.gather(estimated_rows(config, world, dtype, fp8, sizing.row_length)))
+        while size > fitting:
+            size = evened(sizing.rows, size // 2)
+    return size
 
 
 def rehearse(model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: tuple[int, int], spare: int = 0) -> str:
     """Returns why it failed, or nothing. No rank talks to another here, so each can fail alone."""
     try:
         ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
-        tokens = torch.zeros(shape, dtype=torch.long, device=model.device)
-        model.cast_weights(kernels)
+        tokens = torch.arange(math.prod(shape), device=model.device).view(shape) % model.config.vocab_size
         optimizer.backward(model.loss(tokens, tokens, kernels), is_last=False)
         del ballast
         return ""
@@ -68,38 +90,32 @@ def rehearse(model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: t
         optimizer.forget_gradients()
 
 
-def first_size(model: GPT, optimizer: ShardedOptimizer, world: World, sizing: Sizing) -> int:
-    size = evened(sizing.rows, sizing.given or sizing.ceiling or max(1, MOST_TOKENS // sizing.row_length))
-    if not sizing.given:
-        fitting = min(world.gather(estimated_rows(model, optimizer, sizing.row_length, world)))
-        while size > fitting:
-            size = evened(sizing.rows, size // 2)
-    return size
+def release_memory() -> None:
+    """torch keeps what it has freed, where NCCL and cuBLAS cannot have it."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def fit_device_batch(
-    model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, world: World, sizing: Sizing
-) -> tuple[int, Kernels]:
-    size, given = first_size(model, optimizer, world, sizing), sizing.given
-    on_gpu = world.device.type == "cuda"
+    model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, world: World, sizing: Sizing, size: int
+) -> int:
+    """`size`, or the largest below it that fits."""
+    on_gpu, given = world.on_gpu, sizing.given
     while on_gpu or kernels.compile is not uncompiled:
         spare = HEADROOM if on_gpu and not given and size > 1 else 0
         failures = world.gather(rehearse(model, optimizer, kernels, (size, sizing.row_length), spare))
+        release_memory()
         if not any(failures):
             break
         if OUT_OF_MEMORY not in failures:
-            say(f"Not using torch.compile: {max(failures)}")
-            kernels = replace(kernels, compile=uncompiled)
-        elif size == 1:
+            raise CompilerFailed(max(failures))
+        if size == 1:
             raise RunError("Out of memory with one row at a time. Lower --depth or --max-seq-len, or add GPUs.")
-        elif given:
+        if given:
             raise RunError(
                 f"Out of memory. Set --device-batch-size {size // 2}, or leave it out to have it chosen. "
                 "Training is the same at any size."
             )
-        else:
-            say(f"A device batch of {size} does not fit.")
-            size = evened(sizing.rows, size // 2)
-        gc.collect()
-        torch.cuda.empty_cache()
-    return size, kernels
+        say(f"A device batch of {size} does not fit.")
+        size = evened(sizing.rows, size // 2)
+    return size

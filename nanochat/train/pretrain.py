@@ -23,6 +23,7 @@ from nanochat.evals.core import evaluate_core
 from nanochat.inference.dialogue import readable
 from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
+from nanochat.model.counts import count
 from nanochat.model.gpt import GPT
 from nanochat.runtime.console import printable, say
 from nanochat.runtime.errors import RunError, UserError, require
@@ -172,9 +173,9 @@ def build(setup: Setup, world: World) -> tuple[Trainer, SupervisedSteps]:
     say(
         f"Depth {plan.model.depth}, width {plan.model.width}: "
         f"{sum(weight.numel() for weight in model.parameters()):,} parameters, "
-        f"{plan.model.flops_per_token:,} FLOPs a token."
+        f"{count(plan.model).flops_per_token:,} FLOPs a token."
     )
-    groups = parameter_groups(model, plan.rates, horizon.batch_scale, horizon.decay_scale)
+    groups = parameter_groups(model, plan.lrs, horizon.batch_scale, horizon.decay_scale)
     steps = SupervisedSteps(setup.packed.train, horizon.steps, horizon.batch, plan.schedule, settings.seed)
     recipe = RECIPES.get(settings.recipe or "")
     return build_trainer(settings, world, setup.dtype, model, setup.tokenizer, groups, steps, recipe), steps

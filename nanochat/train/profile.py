@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.profiler import profile, record_function
 
+from nanochat.kernels import fp8, fp8_delayed
 from nanochat.model.kernels import Compiler
 from nanochat.model.loss import fused_loss
 from nanochat.runtime.files import FORMAT_VERSIONS, atomic
@@ -41,7 +43,7 @@ PHASES = DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION = (
     "optimizer",
     "exposed communication",
 )
-WARM_STEPS = 3  # they compile, and fill the allocator's pools
+WARM_STEPS = 4  # they compile, fill the allocator's pools and measure fp8's scales
 TIMED_STEPS, TIMED_SECONDS = 5, 2.0  # at least
 TRACED_STEPS = 2  # apart from the timed ones, since tracing slows every operator
 
@@ -95,13 +97,14 @@ class TimedWorld(World):
 def with_timed_head(compile: Compiler, clock: Clock) -> Compiler:
     """The chunked loss does the head's backward pass inside `model.loss`: it is what follows each chunk's loss."""
 
-    def timed_chunk(*arguments: Any, **options: Any) -> Tensor:
+    def timed_chunk(function: Any, *arguments: Any, **options: Any) -> Tensor:
         clock.switch(FORWARD)
-        loss = compile(fused_loss)(*arguments, **options)
+        loss = compile(function)(*arguments, **options)
         clock.switch(BACKWARD)
         return loss
 
-    return lambda function: timed_chunk if function is fused_loss else compile(function)
+    chunk_losses = fused_loss, fp8.chunk_loss, fp8_delayed.chunk_loss
+    return lambda function: partial(timed_chunk, function) if function in chunk_losses else compile(function)
 
 
 def endless_steps(trainer: Trainer, source: SupervisedSteps) -> Iterator[None]:
@@ -139,9 +142,10 @@ def timed(trainer: Trainer, clock: Clock) -> Trainer:
     world = trainer.optimizer.world = TimedWorld(**vars(trainer.world), clock=clock)
     model: Any = SimpleNamespace(
         loss=clock.during(FORWARD)(trainer.model.loss),
-        cast_weights=clock.during(OPTIMIZER)(trainer.model.cast_weights),  # the last part of an update, with fp8
     )
     optimizer: Any = SimpleNamespace(
+        figures={},
+        calibrate=clock.during(OPTIMIZER)(trainer.optimizer.calibrate),
         backward=clock.during(BACKWARD)(trainer.optimizer.backward),
         step=clock.during(OPTIMIZER)(trainer.optimizer.step),
     )
@@ -173,8 +177,8 @@ def profile_steps(trainer: Trainer, source: SupervisedSteps, trace: Path) -> lis
 
     def write_trace() -> None:
         assert profiler is not None
-        with atomic(trace) as partial:
-            profiler.export_chrome_trace(str(partial))
+        with atomic(trace) as unfinished:
+            profiler.export_chrome_trace(str(unfinished))
 
     world.on_main(write_trace)
     return splits

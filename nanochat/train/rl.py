@@ -28,7 +28,7 @@ from nanochat.tasks.catalog import SCORABLE, open_problems
 from nanochat.tasks.questions import is_file_name, read_problems, rewarded
 from nanochat.tasks.reward import RewardError, RewardFunction, open_reward
 from nanochat.tasks.task import Problem
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.hyperparams import with_given
 from nanochat.train.policy import RLSteps
 from nanochat.train.run import (
@@ -63,7 +63,7 @@ def rl(settings: RLSettings) -> TrainingResult:
         is_mended = reward and world.on_main(lambda: stored_settings(settings).get("--reward") == FAILED)
         rates = with_given(RATES, settings)
 
-        stored = {flag(name): value for name, value in asdict(rates).items()} | {
+        stored = {flag(name): value for name, value in asdict(lrs).items()} | {
             **{flag(name): getattr(settings, name) for name in SAMPLING},
             "--model": start.fingerprint,
             "--task": settings.stored_file(file) if (file := task_file(settings)) else settings.task,
@@ -84,7 +84,7 @@ def rl(settings: RLSettings) -> TrainingResult:
 
             # The model and the optimizer. The engine samples from the very weights that are trained.
             model = world.on_each(lambda: start.load(world.device, torch.float32))
-            groups = parameter_groups(model, rates)
+            groups = parameter_groups(model, lrs)
             trainer = build_trainer(settings, world, dtype, model, start.tokenizer, groups, steps=None)
             rows = cache_rows(settings, start.config, world, dtype)
             engine = Engine(model, start.tokenizer, trainer.kernels, rows, fixed_shapes=world.device.type == "cuda")

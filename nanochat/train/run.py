@@ -6,18 +6,17 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from nanochat.kernels.choose import choose_kernels, forgiving
+from nanochat.kernels.choose import choose_kernels
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
 from nanochat.optim.rule import Group
-from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import FORMAT_VERSIONS, require_space
@@ -28,18 +27,18 @@ from nanochat.runtime.output_dir import CONFIG, OutputDir
 from nanochat.runtime.saves import saved_steps
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.assembly import Wishes, assemble, make_optimizer
 from nanochat.train.branch import advice_on_changes, branch_flags, find_branch_point, inherit, parent_settings, plant
 from nanochat.train.clock import seconds_compiling
 from nanochat.train.limits import run_limits
-from nanochat.train.microbatch_size import Sizing, fit_device_batch
+from nanochat.train.microbatch_size import Sizing
 from nanochat.train.recipes import Recipe
 from nanochat.train.recovery import recover
 from nanochat.train.save_size import model_bytes, state_bytes
 from nanochat.train.saver import VISIBLE_WITHIN
-from nanochat.train.settings import TrainingSettings
+from nanochat.train.settings import DEFAULT_FP8_SCALING, TrainingSettings
 from nanochat.train.supervised import SupervisedSteps
 from nanochat.train.trainer import Trainer
-from nanochat.train.tuning import Tuner
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -89,6 +88,7 @@ def stored_numerics(settings: TrainingSettings, dtype: torch.dtype) -> dict[str,
         "--seed": settings.seed,
         "--dtype": str(dtype).removeprefix("torch."),
         "--fp8": settings.fp8,
+        **({"--fp8-scaling": settings.fp8_scaling or DEFAULT_FP8_SCALING} if settings.fp8 else {}),
         "--reduce-in-bf16": settings.reduce_in_bf16,
     }
 
@@ -174,22 +174,21 @@ def build_trainer(
     That is None if rows come in every length, as rollouts do. Nothing can then be rehearsed, and only a GPU's
     decoding step is worth compiling.
     """
-    compiled_before, on_gpu = seconds_compiling(), world.device.type == "cuda"
-    optimizer = ShardedOptimizer(groups, world, dtype, settings.reduce_in_bf16)
-    compile, timed = not settings.no_compile and (on_gpu or steps is not None), on_gpu and steps is not None
-    kernels = choose_kernels(world, dtype, model.config.head_dim, fp8=settings.fp8, compile=compile, rivals=timed)
+    compiled_before = seconds_compiling()
     if steps is None:
+        compile = not settings.no_compile and world.device.type == "cuda"
+        kernels = choose_kernels(world, dtype, model.config.head_dim, compile=compile)
+        optimizer = make_optimizer(model, groups, world, dtype, kernels, settings.reduce_in_bf16)
         size = settings.device_batch_size or 16
     else:
         rows, ceiling = math.ceil(steps.rows_per_step / world.size), recipe.device_batch_size if recipe else None
         sizing = Sizing(rows, steps.rows.context, settings.device_batch_size, ceiling)
-        if timed:
-            tuner = Tuner(model, optimizer, world, sizing, settings.folder / "kernels.json")
-            size, kernels = tuner.tune(kernels, keep_fp8=recipe is not None)
-        else:
-            size, kernels = fit_device_batch(model, optimizer, kernels, world, sizing)
+        scaling = (settings.fp8_scaling or DEFAULT_FP8_SCALING) if settings.fp8 else None
+        wishes = Wishes(not settings.no_compile, scaling, settings.reduce_in_bf16, is_recipe=recipe is not None)
+        wishes = replace(wishes, triton=()) if settings.no_triton else wishes
+        choices = settings.folder / "kernels.json"
+        kernels, optimizer, size = assemble(model, groups, world, dtype, wishes, sizing, choices)
         say(steps.describe(size, world.size))
-    optimizer.compile = forgiving(kernels.compile)
     limits, compiling = run_limits(settings, world), seconds_compiling() - compiled_before
     return Trainer(
         settings.folder, world, model, tokenizer, optimizer, kernels, size, limits, settings.wandb, compiling

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from nanochat.model.config import ModelConfig
+from nanochat.model.counts import count
 from nanochat.runtime.errors import require
 
 TUNED_DEPTH, TUNED_BATCH = 12, 2**19
@@ -39,15 +40,15 @@ def derive_horizon(
     tuned = ModelConfig.from_depth(
         TUNED_DEPTH, vocab_size=config.vocab_size, aspect_ratio=aspect_ratio, head_dim=config.head_dim
     )
-    growth = config.matrix_parameters / tuned.matrix_parameters  # of the model, and so of its data
+    growth = count(config).matrix_parameters / count(tuned).matrix_parameters  # of the model, and so of its data
     if batch is None:
         batch = 2 ** round(math.log2(TUNED_BATCH * growth**0.383))  # the best batch grows slower than the data
         batch = max(1, round(batch / row_length)) * row_length
     require_whole_rows(batch, row_length)
     if steps is None and flops is not None:
-        steps = max(1, round(flops / (config.flops_per_token * batch)))
+        steps = max(1, round(flops / (count(config).flops_per_token * batch)))
     if steps is None:
-        steps = max(1, int((ratio or DEFAULT_RATIO) * config.matrix_parameters) // batch)
+        steps = max(1, int((ratio or DEFAULT_RATIO) * count(config).matrix_parameters) // batch)
     batch_scale = math.sqrt(batch / TUNED_BATCH)
     return Horizon(steps, batch, batch_scale, batch_scale / growth)
 

@@ -24,6 +24,7 @@ from nanochat.runtime.settings import (
 from nanochat.train.size_settings import SHAPE_FLAGS, SizeSettings
 
 OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook", "experiments")
+DEFAULT_FP8_SCALING = "delayed"
 RECIPE_MIXTURE = "smoltalk", "mmlu:3", "gsm8k:4", "identity:2", "arithmetic", "spelling"
 MOST_BATCH_TOKENS = 2**26  # a step is held in memory, and a budget is checked between steps
 MOST_SAMPLES, MOST_ROLLOUTS = 2**10, 2**16  # of one problem, and of one step
@@ -59,10 +60,14 @@ class TrainingSettings(StageSettings, DeviceSettings):
     """The learning rate of the layers' mixing weights, before scaling: 0.5."""
     fp8: bool = False
     """Multiply in fp8 where the hardware can. Outside a recipe, not if bf16 proves faster."""
+    fp8_scaling: Literal["delayed", "dynamic"] | None = kept_by_run(old_runs="dynamic")
+    """Where fp8 gets its scales: delayed, from recent steps (the default), or dynamic, as the published runs did."""
+    no_triton: bool = False
+    """With fp8, leave our own Triton kernels out, and use torch.compile alone."""
     reduce_in_bf16: bool = False
     """Sum gradients over the ranks in bf16: less traffic, and other rounding than the recipes had."""
     no_compile: bool = False
-    """Skip torch.compile: a quick start and slower steps."""
+    """Skip torch.compile: a quick start and slower steps. A recipe then goes without its fp8."""
     seed: int = 42
     """Decides the first weights and the order of the rows."""
     save_every: int = -1
@@ -156,11 +161,19 @@ class PretrainSettings(SizeSettings, TrainingSettings):
     profile: bool = False
     """Do not train: time a few steps phase by phase, and write a trace. The run's folder is not touched."""
 
+    def as_begun(self, stored: dict[str, Any]) -> Self:
+        """A recipe's run also keeps its fp8, or its lack of it, whether or not it is compiled this time."""
+        settings, had_fp8 = super().as_begun(stored), stored["--fp8"]
+        if not self.recipe or self.fp8 or self.no_fp8:
+            return settings
+        return replace(settings, fp8=had_fp8, no_fp8=not had_fp8)
+
     def resolved(self) -> "PretrainSettings":
         """With the recipe filled in, and checked."""
         for name in (*SHAPE_FLAGS, "recipe") if self.init else ():
             require(not getattr(self, name), f"--init brings its own model. Leave out {flag(name)}.")
-        settings = self.with_recipe()
+        # Uncompiled, fp8 is slower than bf16.
+        settings = replace(self, no_fp8=self.no_fp8 or (self.no_compile and not self.fp8)).with_recipe()
         settings.check()
         require_positive(settings, "max_seq_len", "eval_tokens")
         require_positive(settings, "weight_decay", "warmup_steps", "final_lr_frac", or_zero=True)
@@ -260,6 +273,8 @@ class RLSettings(FinetuneSettings, RewardSettings):
     """Rollouts of each of those: the largest k."""
     total_batch_size: Suppress[None] = None  # a step is as large as its replies,
     fp8: Suppress[bool] = False  # and they are learned in the precision that sampled them
+    fp8_scaling: Suppress[None] = None
+    no_triton: Suppress[bool] = False
 
     def check(self) -> None:
         super().check()

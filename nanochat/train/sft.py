@@ -61,12 +61,12 @@ def sft(settings: SFTSettings) -> TrainingResult:
         batch = settings.total_batch_size or max(1, start.batch // context) * context
         world.on_each(lambda: require_whole_rows(batch, context))
         dtype = training_dtype(settings, world, dtype, start.config)
-        rates = with_given(Rates(weight_decay=0.0), settings)
+        lrs = with_given(LearningRates(weight_decay=0.0), settings)
         sources = world.on_each(lambda: open_sources(settings))
         world.on_main(lambda: check_sources(sources, start.tokenizer, context))
         training, held_out = hold_out(settings, sources, start.tokenizer, context, world)
 
-        stored = {flag(name): value for name, value in asdict(rates).items()} | {
+        stored = {flag(name): value for name, value in asdict(lrs).items()} | {
             "--model": start.fingerprint,
             "--state": save and fingerprint({key: read_save(save)[key] for key in ("step", "updates")}),
             "--data": [f"{source.name}:{source.epochs:g} ({source.fingerprint})" for source in sources],
@@ -90,7 +90,7 @@ def sft(settings: SFTSettings) -> TrainingResult:
 
             # The model and the optimizer.
             model = world.on_each(lambda: start.load(world.device, torch.float32))
-            groups = parameter_groups(model, rates)
+            groups = parameter_groups(model, lrs)
             trainer = build_trainer(settings, world, dtype, model, start.tokenizer, groups, steps)
             if save:  # a resumed run then loads its own over them
                 world.on_each(lambda: load_state(save, trainer.optimizer, moments_only=True))

@@ -1,4 +1,4 @@
-"""What a save holds: master weights and moments. The data needs only the step.
+"""What a save holds: master weights, moments and fp8's amax history. The data needs only the step.
 
 Each rank writes the pieces that it owns, to a file of its own. A key, `parameter/slot/first unit/units in all`,
 says which part of which parameter it holds, so any number of ranks can load them.
@@ -101,8 +101,10 @@ def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = Fal
     """Copy into this rank's pieces, from whichever files overlap them. Nothing is held twice."""
     with open_pieces(save) as stored:
         for piece in optimizer.pieces():
-            if moments_only and piece.slot == "weights":
+            if moments_only and piece.slot in ("weights", "amax"):
                 continue
+            if piece.slot == "amax" and (piece.parameter, piece.slot, piece.units) not in stored:
+                continue  # the run began on a machine without fp8: its scales will be measured
             filled = 0
             for first, source in stored.get((piece.parameter, piece.slot, piece.units), []):
                 length, *unit = source.get_shape()

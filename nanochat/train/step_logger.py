@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from nanochat.runtime.console import duration, say
 from nanochat.runtime.errors import Diverged
 from nanochat.runtime.hardware import peak_flops, peak_memory
@@ -19,6 +21,10 @@ from nanochat.train.clock import Instant, seconds_compiling
 from nanochat.train.loop import Update
 
 COLLAPSE_STEPS = 5  # in a row
+
+
+def to_host(figure: Any) -> Any:
+    return figure.to("cpu", non_blocking=True) if isinstance(figure, Tensor) else figure
 
 
 @dataclass
@@ -46,7 +52,8 @@ class StepLogger:
         self._began, self._compiled = Instant(self.world.device), seconds_compiling()
 
     def record(self, update: Update) -> None:
-        update = update._replace(loss=update.loss.to("cpu", non_blocking=True))
+        figures = {name: to_host(figure) for name, figure in update.figures.items()}
+        update = update._replace(loss=to_host(update.loss), figures=figures)
         began, compiled = self._began, self._compiled
         self.restart_clock()
         self._read()
@@ -75,14 +82,15 @@ class StepLogger:
         self._watch_for_collapse(update.step, loss)
         self.times["training_seconds"] += max(0.0, seconds - compiling)
         self.times["compile_seconds"] += compiling
-        speed, figures = update.tokens / seconds, update.figures
+        figures = {name: each.item() if isinstance(each, Tensor) else each for name, each in update.figures.items()}
+        speed = update.tokens / seconds
         flops_per_second = self.flops_per_token * speed
         line = {
             "step": update.step,
             "loss": loss,
             "tokens_per_second": speed,
             "flops_per_second": flops_per_second,
-            "rate_scale": update.settings.rate_scale,
+            "rate_scale": update.settings.lr_scale,
             **self.times,
             "peak_memory": peak_memory(self.world.device),
             **figures,
@@ -95,7 +103,7 @@ class StepLogger:
         self._recent_seconds = [*self._recent_seconds[-20:], seconds]
         typical = sorted(self._recent_seconds)[(len(self._recent_seconds) - 1) // 2]  # the first step compiles
         left = duration(typical * (self.steps - update.step))
-        more = "".join(f"{name} {figure:.2f}, " for name, figure in figures.items())
+        more = "".join(f"{name} {figure:.2f}, " for name, figure in figures.items() if isinstance(figure, float))
         self.show(update.step, f"loss {loss:.4f}, {more}{speed:,.0f} tok/s, {usage}, {left} left")
 
     def _watch_for_collapse(self, step: int, loss: float) -> None:

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from nanochat.checkpoint import save_model
+from nanochat.model.counts import count
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.optim.rule import StepSettings
@@ -137,7 +138,7 @@ class Trainer:
             show = stack.enter_context(progress("step", steps, self.step))
             config, advice = self.model.config, partial(advice_on_divergence, self.folder)
             losses = math.log(config.vocab_size), advice, min(line.get("loss", math.inf) for line in [{}, *lines])
-            self._logger = StepLogger(metrics, world, steps, config.flops_per_token, show, times, *losses)
+            self._logger = StepLogger(metrics, world, steps, count(config).flops_per_token, show, times, *losses)
             try:
                 try:
                     yield figures

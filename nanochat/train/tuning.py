@@ -1,61 +1,30 @@
 """Where several sound kernels exist, time them on the run's own shapes and take the fastest.
 
-The slowest rank's time counts, so all ranks choose alike. The choice is stored with the run, and a resumed run
-keeps it. A CPU is never timed: there, two runs of one command must give the same bytes.
+The choices are stored with the run, and a resumed run keeps each for as long as its rivals are the same.
+A CPU is never timed: there, two runs of one command must give the same bytes.
 """
 
-import math
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nanochat.kernels.choose_fp8 import Examples, triton_is_faster
+from nanochat.kernels.trials import fastest
 from nanochat.model.attention import Attention
-from nanochat.model.gpt import GPT
-from nanochat.model.kernels import Kernels
-from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.model.config import ModelConfig
+from nanochat.model.kernels import Compiler, Kernels
 from nanochat.runtime.console import say
 from nanochat.runtime.files import read_record, write_record
 from nanochat.runtime.world import World
-from nanochat.train.microbatch_size import Sizing, first_size, fit_device_batch, rehearse
-
-Name = TypeVar("Name")
-MARGIN = 0.98  # a rival must beat the usual choice by more than noise
 
 
-def seconds(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
-    """The best of a few runs, after one to compile. Infinite if it fails."""
-    times = []
-    try:
-        for _ in range(1 + repeats):
-            began = time.perf_counter()
-            work()
-            torch.zeros((), device=device).item()  # waits for the device
-            times.append(time.perf_counter() - began)
-    except Exception:
-        return math.inf
-    return min(times[1:])
-
-
-def fastest(world: World, what: str, rivals: Mapping[Name, Callable[[], object]]) -> Name:
-    """The first is the usual choice."""
-    usual = next(iter(rivals))
-    if len(rivals) == 1:
-        return usual
-    times = {name: max(world.gather(seconds(work, world.device))) for name, work in rivals.items()}
-    best = min(times, key=times.__getitem__)
-    best = best if times[best] < MARGIN * times[usual] else usual
-    say(f"Timed {what}: {', '.join(f'{name} {t * 1000:.1f} ms' for name, t in times.items())}. Taking {best}.")
-    return best
-
-
-def attend_and_back(attention: Attention, shape: tuple[int, ...], window: int, model: GPT) -> None:
-    inputs = [torch.randn(shape, device=model.device, dtype=model.dtype, requires_grad=True) for _ in "qkv"]
+def attend_and_back(attention: Attention, like: Tensor, window: int) -> None:
+    inputs = [torch.randn_like(like, requires_grad=True) for _ in "qkv"]
     torch.autograd.grad(attention(inputs[0], inputs[1], inputs[2], window), inputs, inputs[0].detach())
 
 
@@ -66,53 +35,51 @@ def by_window(kernels: dict[int, Attention]) -> Attention:
     return attention
 
 
-@dataclass
 class Tuner:
-    model: GPT
-    optimizer: ShardedOptimizer
-    world: World
-    sizing: Sizing
-    file: Path
-
-    def tune(self, kernels: Kernels, keep_fp8: bool) -> tuple[int, Kernels]:
-        """Returns the device batch, and the kernels for it."""
+    def __init__(self, world: World, file: Path) -> None:
         remedy = "Delete it to have the kernels timed again."
-        stored = self.world.on_main(lambda: self.file.exists() and read_record(self.file, "kernels", remedy)) or {}
-        names = self._attention_names(kernels, stored.get("attention", {}))
-        attention = by_window({window: kernels.attentions[name] for window, name in names.items()})
-        kernels = replace(kernels, attention=attention)
-        if stored:
-            kernels = replace(kernels, chunk_logits=stored["chunk_logits"], fp8=kernels.fp8 and not stored["fp8_lost"])
-        size, kernels = fit_device_batch(self.model, self.optimizer, kernels, self.world, self.sizing)
-        if not stored:
-            if usual := kernels.chunk_logits:
-                kernels = self._faster(kernels, size, "chunk_logits", usual // 4)
-            had_fp8 = kernels.fp8
-            if had_fp8 and not keep_fp8:
-                kernels = self._faster(kernels, size, "fp8", False)
-            choice = {"attention": names, "chunk_logits": kernels.chunk_logits, "fp8_lost": had_fp8 != kernels.fp8}
-            self.world.on_main(lambda: write_record(self.file, "kernels", choice))
-        return size, kernels
+        self.world, self.file = world, file
+        stored = world.on_main(lambda: read_record(file, "kernels", remedy) if file.exists() else {})
+        self.choices: dict[str, Any] = {key: stored[key] for key in stored if key not in ("format", "version")}
 
-    def _attention_names(self, kernels: Kernels, stored: dict[str, str]) -> dict[int, str]:
-        """For each window: the stored kernel if it works here, else the fastest."""
-        config, rows = self.model.config, first_size(self.model, self.optimizer, self.world, self.sizing)
-        shape, names = (rows, self.sizing.row_length, config.heads, config.head_dim), {}
+    def save(self) -> None:
+        self.world.on_main(lambda: write_record(self.file, "kernels", self.choices))
+
+    def attention(
+        self, kernels: Kernels, config: ModelConfig, shape: tuple[int, int], dtype: torch.dtype
+    ) -> tuple[Kernels, str]:
+        """With the fastest for each window, and their names."""
+        if self.choices.get("attention_rivals") != list(kernels.attentions):  # a better one may have come
+            self.choices |= {"attention_rivals": list(kernels.attentions), "attention": {}}
+        like = torch.empty(*shape, config.heads, config.head_dim, device=self.world.device, dtype=dtype)
+        chosen = self.choices["attention"]
         for window in sorted({config.window(layer) for layer in range(config.depth)}):
-            rivals = {
-                name: partial(attend_and_back, attention, shape, window, self.model)
-                for name, attention in kernels.attentions.items()
-            }
-            kept = stored.get(str(window), "")
-            names[window] = kept if kept in rivals else fastest(self.world, f"attention, window {window}", rivals)
-        return names
+            if str(window) not in chosen:
+                rivals = {name: partial(attend_and_back, f, like, window) for name, f in kernels.attentions.items()}
+                chosen[str(window)] = fastest(self.world, f"attention, window {window}", rivals)
+        attention = by_window({int(window): kernels.attentions[name] for window, name in chosen.items()})
+        names = [f"{name} for window {window}" for window, name in chosen.items()]
+        alike = set(chosen.values())
+        return replace(kernels, attention=attention), alike.pop() if len(alike) == 1 else " and ".join(names)
 
-    def _faster(self, kernels: Kernels, size: int, field: str, other: Any) -> Kernels:
-        """Whole micro-batches, as they are and with one field changed."""
+    def triton(self, sound: list[str], examples: Examples, compile: Compiler) -> list[str]:
+        """Those that are no slower than their twins."""
+        faster = self.choices.setdefault("triton", {})
+        for name in sound:
+            if name not in faster:
+                faster[name] = triton_is_faster(self.world, name, examples, compile)
+            if not faster[name]:
+                say(f"Not using the Triton kernel {name}: its compiled twin was faster.")
+        return [name for name in sound if faster[name]]
 
-        def micro_batch(variant: Kernels) -> None:
-            if failure := rehearse(self.model, self.optimizer, variant, (size, self.sizing.row_length)):
-                raise RuntimeError(failure)
-
-        variants = {value: replace(kernels, **{field: value}) for value in (getattr(kernels, field), other)}
-        return variants[fastest(self.world, field, {value: partial(micro_batch, v) for value, v in variants.items()})]
+    def whole_passes(self, kernels: Kernels, run_pass: Callable[[Kernels], object], keep_fp8: bool) -> Kernels:
+        """The loss's chunks, and whether fp8 pays: each by timing whole micro-batches."""
+        if "chunk_logits" not in self.choices:
+            sizes = [kernels.chunk_logits, kernels.chunk_logits // 4] if kernels.chunk_logits else [None]
+            rivals = {size: partial(run_pass, replace(kernels, chunk_logits=size)) for size in sizes}
+            self.choices["chunk_logits"] = fastest(self.world, "logits in a chunk", rivals)
+        kernels = replace(kernels, chunk_logits=self.choices["chunk_logits"])
+        if kernels.fp8 and not keep_fp8 and "fp8_lost" not in self.choices:
+            both = {"fp8": partial(run_pass, kernels), "bf16": partial(run_pass, replace(kernels, fp8=None))}
+            self.choices["fp8_lost"] = fastest(self.world, "the precision", both) != "fp8"
+        return replace(kernels, fp8=None) if self.choices.get("fp8_lost") else kernels

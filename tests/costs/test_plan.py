@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,18 +10,19 @@ from nanochat.costs.job import DEFAULT_VOCABULARY, make_job
 from nanochat.costs.prices import load_prices
 from nanochat.costs.units import read_count, read_gpu
 from nanochat.data.sources import CLIMBMIX_SHARDS
-from nanochat.kernels import choose
-from nanochat.model.gpt import GPT
+from nanochat.model.counts import count
+from nanochat.model.gpt import GPT, Block
+from nanochat.model.layers import Linear
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.peaks import known_gpus, recognise_gpu
 from nanochat.runtime.world import World
-from nanochat.train import microbatch_size, timing
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train import timing
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.hyperparams import Plan
 from nanochat.train.recipes import RECIPE_SHARDS
 from nanochat.train.size_settings import SizeSettings
-from tests.helpers import ROOT, in_process
+from tests.helpers import in_process
 
 TOY = "--depth 1 --aspect-ratio 32 --head-dim 16 --vocab-size 300 --max-seq-len 16"
 
@@ -105,7 +104,10 @@ def test_the_counts_are_those_of_the_model_that_pretrain_builds(plan, flags):
     real = Plan.derive(config, config.model_config(1000, 768), 768)
     with torch.device("meta"):
         assert result["parameters"] == sum(weight.numel() for weight in GPT(real.model).parameters())
-    assert (result["steps"], result["flops"]) == (real.horizon.steps, real.horizon.tokens * real.model.flops_per_token)
+    assert (result["steps"], result["flops"]) == (
+        real.horizon.steps,
+        real.horizon.tokens * count(real.model).flops_per_token,
+    )
 
 
 def test_a_length_in_tokens(plan):
@@ -113,9 +115,9 @@ def test_a_length_in_tokens(plan):
 
 
 def test_memory_agrees_with_the_trace_of_a_real_step(plan):
-    """The figures are `dev/h100_trace.py`'s, from docs/benchmarks.md."""
+    """The figures are `dev/h100_step.py`'s, from docs/benchmarks.md."""
     job, result = make_job(SizeSettings(recipe="d22")), plan("--recipe d22")
-    assert result["device_batch_size"] == 32 and result["memory"] == pytest.approx(77.0e9, rel=0.02)
+    assert result["device_batch_size"] == 32 and result["memory"] == pytest.approx(64.2e9, rel=0.02)
     ours = memory.step_memory(job, 8, 32, True).resident, job.gradient_bytes(8), job.weight_bytes(8), job.save_bytes
     assert ours == pytest.approx((8.1e9, 4.16e9, 2.91e9, 10.0e9), rel=0.01)
 
@@ -124,7 +126,7 @@ def test_memory_agrees_with_the_trace_of_a_real_step(plan):
 def test_resident_memory_is_the_real_optimizers(ranks):
     job, world = make_job(SizeSettings(depth=7), 5000), World(torch.device("meta"), 0, ranks)
     with world.device:
-        buckets = ShardedOptimizer(parameter_groups(GPT(job.model), Rates()), world, torch.bfloat16).buckets
+        buckets = ShardedOptimizer(parameter_groups(GPT(job.model), LearningRates()), world, torch.bfloat16).buckets
     held = [t for b in buckets for t in (b.weights, b.gradients, *b.moments.values())]
     held += [b.master for b in buckets if b.master.dtype != b.weights.dtype]
     assert memory.step_memory(job, ranks, 1, False).resident == pytest.approx(sum(t.nbytes for t in held), rel=0.002)
@@ -178,22 +180,25 @@ def test_counts_and_gpus_as_people_write_them():
     assert {offer.gpu for offer in load_prices().offers} <= {gpu.name for gpu in known_gpus()}
 
 
-def test_what_the_planner_repeats_to_stay_light_is_still_true():
-    ours = memory.CHUNK_LOGITS, memory.MOST_TOKENS, memory.HEADROOM, DEFAULT_VOCABULARY, RECIPE_SHARDS
-    theirs = (
-        choose.CHUNK_LOGITS["cuda"],
-        microbatch_size.MOST_TOKENS,
-        microbatch_size.HEADROOM,
-        tokenizer.TokenizerSettings().vocab_size,
-        CLIMBMIX_SHARDS,
-    )
-    assert ours == theirs
+def test_what_the_planner_repeats_is_still_true():
+    assert (tokenizer.TokenizerSettings().vocab_size, CLIMBMIX_SHARDS) == (DEFAULT_VOCABULARY, RECIPE_SHARDS)
 
 
-def test_planning_loads_no_heavy_library():
-    code = "import sys, nanochat.cli as c; c.main(['plan', '--budget=20']); print({'torch', 'numpy'} & {*sys.modules})"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, check=True)
-    assert result.stdout.endswith("set()\n")
+def test_a_layer_added_to_the_model_is_counted_without_another_edit(plan, monkeypatch):
+    before, build = plan("--depth", 4), Block.__init__
+
+    def with_gate(block, config, layer):
+        build(block, config, layer)
+        block.gate = Linear(config.width, config.mlp_width)
+
+    monkeypatch.setattr(Block, "__init__", with_gate)
+    count.cache_clear()
+    try:
+        after = plan("--depth", 4)
+    finally:
+        count.cache_clear()
+    assert after["parameters"] - before["parameters"] == 4 * 256 * 1024
+    assert after["flops_per_token"] - before["flops_per_token"] == 6 * 4 * 256 * 1024
 
 
 @pytest.mark.parametrize(("rows", "turns"), [(2, 1), (4, 2), (6, 3), (41, 21)])

@@ -98,7 +98,7 @@ def test_one_wrong_number_in_a_product_is_noticed(monkeypatch):
 
 def test_the_collectives_have_the_sizes_of_a_real_step():
     totals = [sum(count * dtype.itemsize for count, dtype in kind) for kind in probe.step_buffers(JOB.model, 8)]
-    assert totals == pytest.approx([4.16e9, 2.91e9], rel=0.002)  # as dev/h100_trace.py counts them
+    assert totals == pytest.approx([4.16e9, 2.91e9], rel=0.002)  # as dev/h100_step.py counts them
 
 
 def test_the_workspaces_own_files_count_and_its_corpus_needs_no_network(tmp_path):

@@ -76,13 +76,13 @@ def test_equal_time_goes_by_a_pace_that_is_measured_once(workspace, monkeypatch)
         def seconds_since(self, earlier):
             return self.at - earlier.at
 
-    def cast_weights(model, kernels):
-        Ticking.now += model.config.depth
+    def calibrate(optimizer, step, loss):
+        Ticking.now += sum(name.endswith("input_weight") for bucket in optimizer.buckets for name in bucket.parameters)
 
     with monkeypatch.context() as patch:
         patch.setattr(timing, "Instant", Ticking)
         patch.setattr(compare, "PACE_SECONDS", 0)
-        patch.setattr(pretrain.GPT, "cast_weights", cast_weights)
+        patch.setattr("nanochat.optim.sharded.ShardedOptimizer.calibrate", calibrate)
         first = compared(workspace, "", "--depth 4", "--equal", "time")
     assert (first["a"]["steps"], first["b"]["steps"]) == (4, 2)
     monkeypatch.delattr(compare, "time_steps")

@@ -13,7 +13,7 @@ from nanochat.inference.engine import Engine, Scheduler, plain_greedy
 from nanochat.inference.penalties import Penalties
 from nanochat.inference.reply import Request
 from nanochat.inference.sampling import Sampler, plain_sample
-from nanochat.model.kernels import make_compiler
+from nanochat.kernels.compiler import make_compiler
 from nanochat.runtime.console import print_stream
 from nanochat.tokenizer.bpe import Tokenizer
 from tests.models import CPU, FAST, random_model

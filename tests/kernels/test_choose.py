@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from nanochat.kernels import choose
+from nanochat.kernels.choose_fp8 import fp8_works
+from nanochat.kernels.compiler import forgiving, make_compiler
 from nanochat.model.attention import plain_attention, sdpa_attention
-from nanochat.model.kernels import make_compiler
 from tests.models import alone
 
 
@@ -33,8 +34,8 @@ def wrong_backward(q, k, v, window):
 def test_a_kernel_that_loads_and_fails_gives_way(kernel, reason, dtype, monkeypatch, capsys):
     candidates = {"the best": lambda: kernel, "SDPA": lambda: sdpa_attention}
     monkeypatch.setattr(choose, "attention_candidates", lambda device, dtype: candidates)
-    kernels = choose.choose_kernels(alone(), dtype, 128, fp8=True)
-    assert kernels.attention is sdpa_attention and kernels.fp8 and kernels.chunk_logits
+    kernels = choose.choose_kernels(alone(), dtype, 128)
+    assert kernels.attention is sdpa_attention and kernels.chunk_logits
     message = capsys.readouterr().err
     assert "Not using the best" in message and reason in message
 
@@ -44,7 +45,7 @@ def test_without_fp8_hardware_the_run_goes_on_without(monkeypatch, capsys):
         raise RuntimeError("only supported on compute capability >= 8.9")
 
     monkeypatch.setattr(torch, "_scaled_mm", refuse)
-    assert not choose.choose_kernels(alone(), torch.bfloat16, 16, fp8=True).fp8
+    assert not fp8_works(alone(), torch.bfloat16)
     assert "Not using fp8: RuntimeError: only supported" in capsys.readouterr().err
 
 
@@ -85,7 +86,7 @@ def test_the_order_of_choice_on_each_kind_of_gpu(capability, hip, dtype, first, 
 
 
 def test_a_compiler_that_fails_on_an_update_gives_way_and_the_update_happens_once(capsys):
-    compile, weights = choose.forgiving(make_compiler(lambda graph, inputs: 1 / 0)), torch.zeros(2)
+    compile, weights = forgiving(make_compiler(lambda graph, inputs: 1 / 0)), torch.zeros(2)
     for _ in range(2):
         compile(lambda x: x.add_(1))(weights)
     assert weights.tolist() == [2, 2] and capsys.readouterr().err.count("Not compiling the optimizer") == 1

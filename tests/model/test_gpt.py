@@ -7,13 +7,16 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from nanochat.kernels.compiler import make_compiler
+from nanochat.kernels.fp8_scales import Scales
 from nanochat.model.attention import plain_attention, sdpa_attention
 from nanochat.model.cache import KVCache
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
-from nanochat.model.kernels import PLAIN, make_compiler
+from nanochat.model.kernels import PLAIN
 from nanochat.model.loss import IGNORE
-from tests.models import CPU, FAST, random_model
+from tests.kernels.fp8_models import delayed
+from tests.models import CPU, FAST, alone, random_model
 
 
 def some_tokens(*shape, below=1000):
@@ -135,9 +138,9 @@ def test_no_graph_breaks_and_depth_compiles_nothing_new():
         return graph.forward
 
     torch.compiler.reset()
-    kernels, tokens = replace(FAST, compile=make_compiler(counting), fp8=True), some_tokens(2, 256)
+    kernels, tokens = replace(FAST, compile=make_compiler(counting)), some_tokens(2, 256)
     model = random_model(depth=12, context=256, aspect_ratio=10, head_dim=32, norm_scales=True)
-    model.cast_weights(replace(kernels, compile=PLAIN.compile))
-    model.loss(tokens, tokens, kernels)  # fullgraph: a break would raise
-    assert len(graphs) == 6  # the smear, two kinds of first half of a block, the second half, the backout and the loss
+    Scales(model, alone())
+    model.loss(tokens, tokens, delayed(model, kernels))  # fullgraph: a break would raise
+    assert len(graphs) == 7  # the smear, two kinds of first half of a block, its second, the backout, a cast, the loss
     torch.compiler.reset()

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from dev.recipe_step import recipe_step
+from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.model.attention import sdpa_attention
-from nanochat.model.kernels import uncompiled
+from nanochat.model.layers import Linear
+from nanochat.optim.plain import PlainOptimizer
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import RunError
+from nanochat.runtime.world import World
 from nanochat.train import microbatch_size
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.loop import train
 from nanochat.train.microbatch_size import Sizing
 from nanochat.train.schedule import FinetuneSchedule
@@ -20,7 +24,7 @@ ROWS = np.random.RandomState(0).randint(1000, size=(6, 17))
 
 def set_up(dtype=torch.float32, **options):
     model = random_model(**options)
-    return model, ShardedOptimizer(parameter_groups(model, Rates(), 0.1), alone(), dtype)
+    return model, ShardedOptimizer(parameter_groups(model, LearningRates(), 0.1), alone(), dtype)
 
 
 def trained(batch, size, kernels=FAST, steps=3, **options):
@@ -45,7 +49,9 @@ def test_a_step_without_any_supervised_token_stays_finite():
 
 def test_bf16_and_fp8_learn_as_fp32_does():
     def curve(dtype, fp8):
-        return trained(batch_of(ROWS[:2]), 2, replace(FAST, fp8=fp8), 8, dtype=dtype, aspect_ratio=64)[0]
+        return trained(
+            batch_of(ROWS[:2]), 2, replace(FAST, fp8=DynamicScaling() if fp8 else None), 8, dtype=dtype, aspect_ratio=64
+        )[0]
 
     exact, rough = curve(torch.float32, False), curve(torch.bfloat16, True)
     assert exact[-1] < exact[0] - 2
@@ -61,13 +67,17 @@ def small_gpu(rows):
     return replace(FAST, attention=attention, compile=lambda function: function)
 
 
+def fitted(model, optimizer, kernels, sizing):
+    size = microbatch_size.first_size(model.config, alone(), torch.float32, None, sizing)
+    return microbatch_size.fit_device_batch(model, optimizer, kernels, alone(), sizing, size)
+
+
 def test_the_largest_device_batch_that_fits_is_found_and_leaves_no_trace():
     model, optimizer = set_up()
-    assert (
-        microbatch_size.fit_device_batch(model, optimizer, small_gpu(99), alone(), Sizing(64, 16, ceiling=32))[0] == 32
-    )
-    assert microbatch_size.fit_device_batch(model, optimizer, small_gpu(5), alone(), Sizing(64, 16))[0] == 4
-    assert not any(bucket.gradients.any() for bucket in optimizer.buckets)
+    assert fitted(model, optimizer, small_gpu(99), Sizing(64, 16, ceiling=32)) == 32
+    assert fitted(model, optimizer, small_gpu(5), Sizing(64, 16)) == 4
+    list(train(model, optimizer, lambda t: batch_of(ROWS), FinetuneSchedule(1), range(1), alone(), FAST, 6))
+    assert torch.equal(model.head.weight, trained(batch_of(ROWS), 6, steps=1)[1].head.weight)
 
 
 def test_less_memory_means_fewer_rows(monkeypatch):
@@ -75,24 +85,49 @@ def test_less_memory_means_fewer_rows(monkeypatch):
     sizes = []
     for memory in (2**40, 2**22, 0):
         monkeypatch.setattr(microbatch_size, "usable_memory", lambda device, memory=memory: memory)
-        sizes.append(microbatch_size.fit_device_batch(model, optimizer, FAST, alone(), Sizing(64, 16))[0])
+        sizes.append(fitted(model, optimizer, FAST, Sizing(64, 16)))
     assert sizes[0] == 64 > sizes[1] > sizes[2] == 1
+
+
+@pytest.mark.parametrize(("fp8", "rows"), [("delayed", 32), ("dynamic", 32), (None, 16)])
+def test_on_an_h100_the_first_size_tried_for_d22_is_one_that_fits(monkeypatch, fp8, rows):
+    """SFT runs in bf16, where 32 rows would need about 87 GB."""
+    monkeypatch.setattr(microbatch_size, "usable_memory", lambda device: 85_017_493_504)
+    world = World(torch.device("cuda"), 0, 8)
+    world.gather = lambda value: [value]
+    assert microbatch_size.first_size(recipe_step("d22").model, world, torch.bfloat16, fp8, Sizing(64, 2048)) == rows
 
 
 def test_out_of_memory_says_what_to_set():
     model, optimizer = set_up()
     with pytest.raises(RunError, match="Set --device-batch-size 4"):
-        microbatch_size.fit_device_batch(model, optimizer, small_gpu(5), alone(), Sizing(64, 16, 8))
+        fitted(model, optimizer, small_gpu(5), Sizing(64, 16, 8))
     with pytest.raises(RunError, match="Lower --depth"):
-        microbatch_size.fit_device_batch(model, optimizer, small_gpu(0), alone(), Sizing(64, 16))
+        fitted(model, optimizer, small_gpu(0), Sizing(64, 16))
 
 
-def test_a_compiler_that_fails_on_the_real_model_is_dropped(capsys):
-    def broken(function):
-        raise RuntimeError("cannot lower this")
+@pytest.mark.parametrize("sharded", [False, True])
+def test_frozen_and_unused_parameters_work(sharded):
+    model = random_model()
+    model.blocks[0].spare = Linear(32, 32)
+    torch.nn.init.ones_(model.blocks[0].spare.weight)
+    model.embedding.requires_grad_(False)
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    groups = parameter_groups(model, LearningRates(weight_decay=0))
+    optimizer = ShardedOptimizer(groups, alone(), torch.float32) if sharded else PlainOptimizer(groups)
+    list(train(model, optimizer, lambda t: batch_of(ROWS), FinetuneSchedule(2), range(2), alone(), FAST, 3))
+    after = optimizer.master_weights() if sharded else model.state_dict()
+    still = {name for name in before if torch.equal(before[name], after[name])}
+    assert still == {"embedding", "backout_weight", "blocks.0.spare.weight"}
 
-    _, kernels = microbatch_size.fit_device_batch(*set_up(), replace(FAST, compile=broken), alone(), Sizing(4, 16))
-    assert kernels.compile is uncompiled and "cannot lower this" in capsys.readouterr().err
+
+def test_a_gradient_of_an_earlier_step_does_not_linger_in_a_parameter_that_goes_unused():
+    model, optimizer = set_up()
+    tokens = torch.from_numpy(ROWS)
+    for loss in (lambda: model.loss(tokens, tokens), lambda: model.head.weight.sum()):
+        optimizer.backward(loss(), is_last=True)
+        optimizer.step(FinetuneSchedule(2)(0))
+    assert [name for b in optimizer.buckets for name in b.parameters if b.gradient(name).any()] == ["head.weight"]
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])

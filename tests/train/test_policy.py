@@ -12,7 +12,7 @@ from nanochat.optim.plain import PlainOptimizer
 from nanochat.runtime.errors import Stopped, UserError
 from nanochat.tasks import stories
 from nanochat.tasks.task import Problem
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.loop import train
 from nanochat.train.policy import RLSteps, policy_loss, with_advantages
 from nanochat.train.schedule import PolicySchedule
@@ -61,7 +61,7 @@ def test_the_loss_is_advantage_times_surprise_over_sampled_tokens_only():
 def test_a_step_divides_by_all_sampled_tokens_even_of_rollouts_that_teach_nothing():
     model, sampler = random_model(), SimpleNamespace(sample=lambda questions, samples: [ROLLOUTS, ROLLOUTS[1:]])
     wanted = policy_loss(model, with_advantages(ROLLOUTS), FAST, alone()).item() / (6 + 3)
-    optimizer = PlainOptimizer(parameter_groups(model, Rates()))
+    optimizer = PlainOptimizer(parameter_groups(model, LearningRates()))
     steps = RLSteps([0, 1], sampler, alone(), 2, 3, 1, PolicySchedule(1), 0, 0)
     *_, update = train(model, optimizer, steps.batch_at, steps.schedule, range(1), alone(), FAST, 2, steps.loss)
     assert update.loss.item() == pytest.approx(wanted, rel=1e-4)
@@ -86,7 +86,7 @@ def test_an_epoch_asks_each_problem_once_and_rates_fall_to_zero():
     asked = [problem for step in range(6) for problem, _ in steps.questions_at(step)]
     assert sorted(asked[:12]) == sorted(asked[12:]) == list(range(12)) and asked[:12] != asked[12:]
     assert replace(steps, seed=1).questions_at(0) != steps.questions_at(0)
-    assert [steps.schedule(step).rate_scale for step in (0, 3, 6)] == [0.05, 0.025, 0]
+    assert [steps.schedule(step).lr_scale for step in (0, 3, 6)] == [0.05, 0.025, 0]
 
 
 def test_stories_hold_their_test_problems_out():

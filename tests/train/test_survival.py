@@ -21,7 +21,7 @@ from nanochat.runtime.errors import RunError, Stopped, UserError
 from nanochat.runtime.saves import latest_save
 from nanochat.runtime.world import World
 from nanochat.train import pretrain, state
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.limits import run_limits
 from nanochat.train.run_models import RunModels
 from nanochat.train.saver import Saver
@@ -229,7 +229,9 @@ def test_a_damaged_save_is_named(workspace):
     file = next((workspace / "base" / "state").glob("*/rank_000.safetensors"))
     file.write_bytes(file.read_bytes()[:-10])
     folder = ModelFolder.open(workspace / "base" / "model")
-    optimizer = ShardedOptimizer(parameter_groups(folder.load(CPU, torch.float32), Rates()), alone(), torch.float32)
+    optimizer = ShardedOptimizer(
+        parameter_groups(folder.load(CPU, torch.float32), LearningRates()), alone(), torch.float32
+    )
     with pytest.raises(UserError, match=r"rank_000\.safetensors is missing or damaged"):
         state.load_state(file.parent, optimizer)
 

@@ -1,65 +1,141 @@
-"""With a pretended clock: the kernels really run, and each says what it "cost"."""
+"""A GPU's start, on a CPU with a pretended clock: the kernels really run, and each says what it "cost"."""
 
+import json
 from dataclasses import replace
 
 import pytest
 import torch
 
+from nanochat.kernels import choose, choose_fp8, trials
+from nanochat.kernels.compiler import make_compiler
 from nanochat.kernels.flash import cudnn_attention
 from nanochat.model.attention import sdpa_attention
-from nanochat.model.kernels import make_compiler
-from nanochat.optim.sharded import ShardedOptimizer
-from nanochat.train import tuning
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.model.gpt import Block
+from nanochat.model.kernels import uncompiled
+from nanochat.runtime.errors import RunError
+from nanochat.runtime.world import World
+from nanochat.train import assembly, microbatch_size, tuning
+from nanochat.train.assembly import Wishes
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.microbatch_size import Sizing
 from tests.models import FAST, alone, random_model
 
+COSTS = {("a", 128): 1, ("b", 128): 0.99, ("a", 256): 2, ("b", 256): 1, ("c", 128): 0.5, ("c", 256): 0.5}
+
 
 @pytest.fixture
-def tune(tmp_path, monkeypatch):
-    model, used = random_model(context=256, aspect_ratio=64), []
-    optimizer = ShardedOptimizer(parameter_groups(model, Rates()), alone(), torch.float32)
+def start(tmp_path, monkeypatch):
+    used, events = [], []
 
     def kernel(name):
-        return lambda q, k, v, window: used.append((name, window, tuple(q.shape))) or sdpa_attention(q, k, v, window)
+        return lambda q, k, v, window: used.append((name, window)) or sdpa_attention(q, k, v, window)
 
-    def tune(costs, keep_fp8):
-        def seconds(work, device):
+    def start(costs=COSTS, attentions="ab", compiler=lambda function: function, **wishes):
+        def seconds(work, device, repeats):
             used.clear()
             work()
-            return costs[used[0][:2]] if len(used) == 1 else 1 + costs["fp8"] * (model.head.cast is not None)
+            if work.func is tuning.attend_and_back:
+                return costs[used[0]]
+            return 1 + bool(costs) * 0.5 * bool(work.args[0].fp8)  # fp8 loses
 
-        monkeypatch.setattr(tuning, "seconds", seconds)
-        kernels = replace(FAST, fp8=True, attentions={name: kernel(name) for name in "ab"})
-        tuner = tuning.Tuner(model, optimizer, alone(), Sizing(1, 256), tmp_path / "kernels.json")
-        _, kernels = tuner.tune(kernels, keep_fp8)
+        monkeypatch.setattr(trials, "seconds", seconds)
+        monkeypatch.setattr(World, "on_gpu", True)
+        monkeypatch.setattr(microbatch_size, "HEADROOM", 0)
+        monkeypatch.setattr(choose, "compiler_for", lambda device: compiler)
+        monkeypatch.setattr(choose, "sound_attentions", lambda *_: ((name, kernel(name)) for name in attentions))
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("release"))
+        model, world = random_model(context=256, aspect_ratio=64, vocab_size=100), alone()
+        world._start = lambda collective, *_, **__: events.append(collective.__name__) or (lambda: None)
+        groups, wishes = parameter_groups(model, LearningRates()), Wishes(**{"fp8_scaling": "delayed"} | wishes)
+        made = assembly.assemble(model, groups, world, torch.float32, wishes, Sizing(1, 256), tmp_path / "kernels.json")
         used.clear()
-        tokens = torch.zeros(1, 256, dtype=torch.long)
-        model.hidden(tokens, replace(kernels, fp8=False))
-        assert {shape for *_, shape in used} == {(1, 256, 8, 16)}
-        return [name for name, *_ in used], kernels.fp8
+        model.hidden(torch.zeros(1, 256, dtype=torch.long), made.kernels.for_validation())
+        return [name for name, _ in used], made.kernels
 
-    return tune
-
-
-COSTS = {("a", 128): 1, ("b", 128): 0.99, ("a", 256): 2, ("b", 256): 1, "fp8": 0.5}
+    start.events = events
+    return start
 
 
-def test_each_window_gets_its_fastest_kernel_and_a_resumed_run_keeps_the_choice(tune):
-    assert tune(COSTS, keep_fp8=False) == (["a", "b"], False)  # 1% is within the noise
-    assert tune({}, keep_fp8=False) == (["a", "b"], False)
+def test_each_window_gets_its_fastest_kernel_and_a_resumed_run_keeps_the_choice(start, capsys):
+    for costs in (COSTS, {}):
+        names, kernels = start(costs)
+        assert names == ["a", "b"] and not kernels.fp8  # 1% is within the noise
+        assert "in float32, a for window 128 and b for window 256, compiled." in capsys.readouterr().err
 
 
-def test_timing_never_turns_a_recipes_fp8_off(tune):
-    assert tune(COSTS, keep_fp8=True)[1]
+@pytest.mark.parametrize("release_format", [False, True])
+def test_a_kernel_that_has_become_available_is_timed_and_named(start, tmp_path, capsys, release_format):
+    start()
+    if release_format:
+        record = json.loads((tmp_path / "kernels.json").read_text())
+        kept = ("format", "version", "attention", "chunk_logits", "fp8_lost")
+        (tmp_path / "kernels.json").write_text(json.dumps({key: record[key] for key in kept}))
+    assert start(attentions="cab")[0] == ["c", "c"] and "in float32, c, compiled." in capsys.readouterr().err
+
+
+def test_timing_never_turns_a_recipes_fp8_off(start):
+    assert start(is_recipe=True)[1].fp8
+
+
+def test_a_triton_kernel_that_is_slower_than_its_twin_gives_way_and_is_not_timed_again(tmp_path, monkeypatch, capsys):
+    examples = choose_fp8.Examples(random_model(aspect_ratio=64).config, 1, 16, None, alone().device, torch.float32)
+    costs = {"cast": 2, "rope_norm": 0.5, "transpose": 2}
+    monkeypatch.setattr(choose_fp8, "triton_kernel", lambda name: lambda *_: costs[name])
+    monkeypatch.setattr(trials, "seconds", lambda work, *_: result if isinstance(result := work(), int | float) else 1)
+    for _ in range(2):
+        tuner = tuning.Tuner(alone(), tmp_path / "kernels.json")
+        assert tuner.triton(["cast", "transpose", "rope_norm"], examples, uncompiled) == ["transpose", "rope_norm"]
+        assert "Not using the Triton kernel cast: its compiled twin was faster" in capsys.readouterr().err
+        tuner.save()
+        costs.clear()
+
+
+def no_compiler(function):
+    raise RuntimeError("no C++ compiler")
+
+
+def fails_on_the_model(function):
+    if function is Block.after_attention:
+        raise RuntimeError("cannot lower this")
+    return function
+
+
+def wrong_gradients(function):
+    if function is not Block.after_attention:
+        return function
+    return lambda block, x, attended, kernels: function(block, x, 3 * attended - 2 * attended.detach(), kernels)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [(no_compiler, "no C"), (fails_on_the_model, "cannot lower this"), (wrong_gradients, "differs from the eager")],
+)
+def test_without_a_sound_compiler_a_recipe_stops_and_other_runs_go_on_without_fp8(start, capsys, compiler, reason):
+    with pytest.raises(RunError, match=f"{reason}.*build-essential.*--no-compile"):
+        start(compiler=compiler, is_recipe=True)
+    kernels = start(compiler=compiler)[1]
+    assert kernels.compile is uncompiled and not kernels.fp8 and reason in capsys.readouterr().err
+
+
+def test_uncompiled_a_gpu_goes_without_fp8(start):
+    assert not start(compile=False, is_recipe=True)[1].fp8
+
+
+def test_collectives_run_before_the_rehearsal_and_its_memory_is_given_back(start, monkeypatch):
+    real = microbatch_size.rehearse
+    monkeypatch.setattr(microbatch_size, "rehearse", lambda *given: start.events.append("rehearse") or real(*given))
+    start()
+    before, after = start.events[: start.events.index("rehearse")], start.events[start.events.index("rehearse") + 1 :]
+    assert all(any(name in event for event in before) for name in ("reduce_scatter", "all_gather", "all_reduce"))
+    assert after[0] == after[-1] == "release"
 
 
 def test_the_slowest_rank_counts_and_a_failing_rival_loses(monkeypatch):
-    assert tuning.fastest(alone(), "it", {"broken": lambda: 1 / 0, "sound": lambda: 1}) == "sound"
+    assert trials.fastest(alone(), "it", {"broken": lambda: 1 / 0, "sound": lambda: 1}) == "sound"
     world = alone()
     world.gather = lambda mine: [mine, {1: 9, 2: 2}[mine]]
-    monkeypatch.setattr(tuning, "seconds", lambda work, device: work())
-    assert tuning.fastest(world, "it", {"quick here": lambda: 1, "even": lambda: 2}) == "even"
+    monkeypatch.setattr(trials, "seconds", lambda work, *_: work())
+    assert trials.fastest(world, "it", {"quick here": lambda: 1, "even": lambda: 2}) == "even"
 
 
 def test_kernels_chosen_by_window_trace_without_a_break():

@@ -6,7 +6,7 @@ import torch
 from lab import KERNELS, expect, figure, load, validate
 from torch import Tensor
 
-from nanochat.model.fp8 import E4M3, E5M2, quantize
+from nanochat.kernels.fp8 import E4M3, E5M2, DynamicScaling, quantize
 
 model, sizes = load("base"), [10.0**power for power in range(-7, 7)]
 weight = model.get_parameter("blocks.1.up.weight").detach()
@@ -14,7 +14,7 @@ weight = model.get_parameter("blocks.1.up.weight").detach()
 
 def error(x: Tensor, dtype: torch.dtype, scaled: bool) -> float:
     largest = torch.finfo(dtype).max
-    values, scale = quantize(x, dtype) if scaled else (x.clamp(-largest, largest).to(dtype), torch.ones(()))
+    values, _, scale = quantize(x, dtype) if scaled else (x.clamp(-largest, largest).to(dtype), None, 1)
     return 100 * float((values.float() * scale - x).norm() / x.norm())
 
 
@@ -23,8 +23,7 @@ errors = {name: [error(weight / weight.std() * size, *how) for size in sizes] fo
 for name, values in errors.items():
     print(f"{name:13} is off by {min(values):.2f}% at best and {max(values):.2f}% at worst")
 
-fp8 = replace(KERNELS, fp8=True)
-model.cast_weights(fp8)
+fp8 = replace(KERNELS, fp8=DynamicScaling())
 exact, rounded = validate(model, tokens=1024), validate(model, fp8, tokens=1024)
 print(f"bits per byte: {exact:.4f} in fp32, {rounded:.4f} with fp8 products")
 

@@ -5,13 +5,15 @@ from lab import ALONE, expect, figure, load
 
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.world import World
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 
 sizes = [1, 2, 3, 4, 6, 8]
 held: dict[str, list[float]] = {"weights, bf16": [], "gradients": [], "master weights and moments": []}
 for size in sizes:
     ranks = [
-        ShardedOptimizer(parameter_groups(load("base"), Rates()), World(ALONE.device, rank, size), torch.bfloat16)
+        ShardedOptimizer(
+            parameter_groups(load("base"), LearningRates()), World(ALONE.device, rank, size), torch.bfloat16
+        )
         for rank in range(size)
     ]
     buckets = ranks[0].buckets

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanochat.model.fp8 import E4M3, E5M2, fp8_linear, quantize, quantize_weight
-from nanochat.model.gpt import Linear
+from nanochat.kernels.fp8 import E4M3, E5M2, DynamicScaling, fp8_linear, quantize, suits_fp8
 from nanochat.model.kernels import Kernels
+from nanochat.model.layers import Linear
 from tests.models import random_model, relative_error
 
 
@@ -19,7 +19,7 @@ def test_the_three_products_are_those_of_the_rounded_tensors(tokens):
     torch.manual_seed(0)
     x, weight = torch.randn(tokens, 128, requires_grad=True), torch.randn(160, 128, requires_grad=True)
     gradient = torch.randn(tokens, 160) * 1e-6
-    output = fp8_linear(x, weight, quantize_weight(weight.detach()))
+    output = fp8_linear(x, weight)
     output.backward(gradient)
     x8, w8, g8 = (rounded(x.detach(), E4M3, 448), rounded(weight.detach(), E4M3, 448), rounded(gradient, E5M2, 57344))
     for got, truth in ((output.detach(), x8 @ w8.T), (x.grad, g8 @ w8), (weight.grad, g8.T @ x8)):
@@ -30,7 +30,7 @@ def test_the_three_products_are_those_of_the_rounded_tensors(tokens):
 @pytest.mark.parametrize("value", [0.0, 1e-30, 500.0, 3e38])
 def test_no_input_becomes_nan(value):
     for dtype in (E4M3, E5M2):
-        values, scale = quantize(torch.full((4,), value), dtype)
+        values, _, scale = quantize(torch.full((4,), value), dtype)
         assert values.float().isfinite().all() and scale.isfinite()
 
 
@@ -50,16 +50,32 @@ def test_every_product_is_one_that_an_h100_accepts():
     weight = torch.empty(160, 128, device="meta", dtype=torch.bfloat16, requires_grad=True)
     x = torch.empty(3, 7, 128, device="meta", dtype=torch.bfloat16, requires_grad=True)
     with Watch():
-        fp8_linear(x, weight, quantize_weight(weight.detach())).sum().backward()
+        fp8_linear(x, weight).sum().backward()
     assert calls == [(E4M3, E4M3, True), (E5M2, E4M3, False), (E5M2, E4M3, False)]
 
 
 def test_fp8_covers_all_but_the_gates_and_evaluation_ignores_it():
-    model, tokens, kernels = random_model(aspect_ratio=64), torch.arange(16)[None], Kernels(fp8=True)
+    model, tokens, kernels = random_model(aspect_ratio=64), torch.arange(16)[None], Kernels(fp8=DynamicScaling())
     with torch.no_grad():
         exact = model.loss(tokens, tokens)
-        model.cast_weights(kernels)
-        left_out = [name for name, module in model.named_modules() if isinstance(module, Linear) and not module.cast]
+        layers = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
+        left_out = [name for name, module in layers.items() if not suits_fp8(module.weight)]
         assert left_out == ["blocks.1.attention.value_gate"]
         assert 0 < abs(model.loss(tokens, tokens, kernels) / exact - 1) < 0.02
         assert model.loss(tokens, tokens, kernels.for_validation()) == exact
+
+
+def test_the_scale_and_its_inverse_come_from_one_fp32_amax():
+    """Compiled code may skip a rounding to bf16 for one use of a value and not for another. So there must be none."""
+    dtypes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            dtypes.extend([result.dtype] * (result.ndim == 0))
+            return result
+
+    x = torch.randn(16, 16, dtype=torch.bfloat16)
+    with Watch():
+        quantize(x)
+    assert set(dtypes) == {torch.float32}

@@ -1,0 +1,205 @@
+"""The parts of `dev/gpu_check.sh`. Each returns a report, and runs in a process of its own."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+import torch
+
+from dev.recipe_step import RecipeStep, recipe_step
+from nanochat.data.batches import Batch
+from nanochat.data.rows import Rows
+from nanochat.kernels import choose_fp8
+from nanochat.kernels.check_compiled import check_compiled_gradients
+from nanochat.kernels.choose import attention_candidates, choose_kernels
+from nanochat.kernels.cuda_graph import try_fixed_step
+from nanochat.kernels.fp8 import DynamicScaling
+from nanochat.kernels.fp8_delayed import DelayedScaling
+from nanochat.kernels.fp8_scales import MEASURED_STEPS, DelayedScalingOptimizer
+from nanochat.kernels.trials import TOLERANCE, failure_of, require_agreement
+from nanochat.model.cache import KVCache
+from nanochat.model.config import ModelConfig
+from nanochat.model.counts import count
+from nanochat.model.gpt import GPT
+from nanochat.model.kernels import Kernels, uncompiled
+from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.console import first_line
+from nanochat.runtime.files import read_record
+from nanochat.runtime.hardware import choose_dtype, peak_flops, peak_memory
+from nanochat.runtime.world import Wait, World
+from nanochat.train.assembly import Wishes, assemble, make_optimizer
+from nanochat.train.groups import LearningRates, parameter_groups
+from nanochat.train.loop import train
+from nanochat.train.microbatch_size import Sizing, release_memory
+from nanochat.train.recipes import RECIPE_GPUS
+from nanochat.train.schedule import PretrainSchedule
+
+Report = dict[str, Any]
+TEXT_TOKENS = 2**22  # of the given rows, we read no more
+
+
+class OneOfEight(World):
+    """Rank 0 with nobody to talk to: the memory and the work are a real rank's, and nothing is sent."""
+
+    def _start(self, collective: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> Wait:
+        return lambda: None
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] * self.size
+
+
+@dataclass
+class Check:
+    """Each part yields its report again as it learns more, so one that runs out of time keeps what it has."""
+
+    device: torch.device
+    toy: bool
+    rows_folder: Path | None
+
+    @cached_property
+    def text(self) -> np.ndarray | None:
+        """The tokens of the given rows, end to end."""
+        if self.rows_folder is None:
+            return None
+        settings = read_record(self.rows_folder / "config.json", "rows", "Give --rows a workspace's rows/.")["settings"]
+        rows = Rows(sorted((self.rows_folder / "train").glob("*")), settings["--max-seq-len"], 2**16)
+        return rows.read(np.arange(min(len(rows), TEXT_TOKENS // rows.context))).inputs.flatten()
+
+    def batch(self, rows: int, config: ModelConfig, step: int) -> Batch:
+        """Without real text, each row counts upwards with a stride of its own, which takes attention to work out."""
+        random, places = np.random.RandomState(step), np.arange(config.context + 1)
+        starts = random.randint(config.vocab_size if self.text is None else len(self.text), size=(rows, 1))
+        if self.text is None:
+            tokens = starts + random.randint(1, 9, size=(rows, 1)) * places
+        else:
+            tokens = self.text.take(starts + places, mode="wrap")
+        tokens %= config.vocab_size
+        return Batch(tokens[:, :-1], tokens[:, 1:], np.ones((rows, config.context), dtype=bool))
+
+    def new_model(self, config: ModelConfig) -> GPT:
+        with self.device:
+            return GPT(config).initialize(0)
+
+    def kernels(self) -> Iterator[Report]:
+        """Each against its twin: ours at d22's shapes."""
+        device, world, dtype = self.device, World(self.device), choose_dtype(self.device, None)
+        kernels = choose_kernels(world, dtype, 128, compile=not self.toy, for_training=True)
+        report: Report = {name: name in kernels.attentions for name in attention_candidates(device, dtype)}
+        report |= {"fp8": choose_fp8.fp8_works(world, dtype), "loss": bool(kernels.chunk_logits)}
+        yield (report := report | {"compile": kernels.compile is not uncompiled})
+
+        model = self.new_model(ModelConfig.from_depth(2, vocab_size=512, context=256)).requires_grad_(False)
+        for weight in model.parameters():  # so that attention, which starts switched off, counts
+            weight.data = (weight + 0.05 * torch.randn_like(weight)).to(dtype if weight.ndim == 2 else torch.float32)
+        cache, plain = KVCache.empty(model.config, 2, 256, device, dtype), kernels.for_inference()
+        report["fixed-shape decoding"] = try_fixed_step(model, plain, cache, uncompiled) is not None
+        tokens = torch.arange(400, device=device).view(2, 200)
+        pieces = [model(piece, plain, cache) for piece in tokens.split([150, 49, 1], dim=1)]
+        require_agreement(torch.cat(pieces, dim=1), model(tokens), TOLERANCE[dtype])
+        yield (report := report | {"cache": True})
+
+        step = recipe_step("d22", self.toy)
+        shape = step.device_batch_size, step.model.context
+        examples = choose_fp8.Examples(step.model, *shape, kernels.chunk_logits, device, dtype)
+        sound = choose_fp8.sound_triton_kernels(world, examples, choose_fp8.TRITON_FILES)
+        yield report | {"triton": {name: name in sound for name in choose_fp8.TRITON_FILES}}
+
+    def curves(self) -> Iterator[Report]:
+        """A small model in bf16 and with each scaling. Uncompiled, to save minutes: `recipe` runs compiled code."""
+        vocab_size = 128 if self.toy else 1024 if self.text is None else int(self.text.max()) + 1
+        config = ModelConfig.from_depth(2 if self.toy else 4, vocab_size=vocab_size, context=16 if self.toy else 512)
+        world, dtype, steps, rows = World(self.device), torch.bfloat16, 4 if self.toy else 200, 1 if self.toy else 16
+        variants = {"bf16": (plain := choose_kernels(world, dtype, config.head_dim))}
+        if choose_fp8.fp8_works(world, dtype):
+            examples = choose_fp8.Examples(config, rows, config.context, plain.chunk_logits, self.device, dtype)
+            triton = choose_fp8.sound_triton_kernels(world, examples, choose_fp8.TRITON_FILES)
+            methods = choose_fp8.sound_fused_methods(self.new_model(config), world)
+            variants["dynamic"] = replace(plain, fp8=DynamicScaling())
+            variants["delayed"] = choose_fp8.delayed_scaling(plain, methods, triton)
+        curves, saturated = {}, 0.0
+        for name, kernels in variants.items():
+            model, batches = self.new_model(config), partial(self.batch, rows, config)
+            groups = parameter_groups(model, LearningRates(), 0.5)
+            optimizer = make_optimizer(model, groups, world, dtype, kernels, reduce_in_bf16=False)
+            updates = train(model, optimizer, batches, PretrainSchedule(steps), range(steps), world, kernels, rows)
+            done = [update for update in updates if update]
+            curves[name] = [round(float(update.loss), 4) for update in done]
+            saturated += sum(float(update.figures.get("fp8_saturated", 0)) for update in done)
+        ends = {name: fmean(curve[-10:]) for name, curve in curves.items()}
+        agree = all(abs(end - ends["bf16"]) < 0.02 * curves["bf16"][0] for end in ends.values())
+        report = {"fp8_ran": len(ends) > 1, "real_text": self.text is not None, "final_losses": ends}
+        yield report | {"agree": agree, "saturated_tensors": saturated, "curves": curves}
+
+    def recipe(self, name: str) -> Iterator[Report]:
+        """One rank's steps, with the kernels and the device batch that a real run would choose. Then the same with
+        each lever the other way."""
+        step, world = recipe_step(name, self.toy), OneOfEight(self.device, 0, RECIPE_GPUS)
+        config, model, dtype = step.model, self.new_model(step.model), choose_dtype(self.device, None)
+        groups = parameter_groups(model, LearningRates(), step.horizon.batch_scale)
+        sizing = Sizing(step.rows // RECIPE_GPUS, config.context, ceiling=step.device_batch_size)
+        with tempfile.TemporaryDirectory() as folder:
+            wishes = Wishes(compile=not self.toy, fp8_scaling="delayed", is_recipe=True)
+            kernels, optimizer, size = assemble(model, groups, world, dtype, wishes, sizing, Path(folder) / "choices")
+        time_step = partial(self.step_seconds, step, model, optimizer, size)
+        seconds, peak = time_step(kernels), peak_flops(self.device)
+        speed = step.horizon.batch / RECIPE_GPUS / seconds
+        report: Report = {
+            "step_seconds": seconds,
+            "tokens_per_second": speed,
+            "mfu": peak and speed * count(config).flops_per_token / peak,
+            "projected_minutes_on_eight": step.horizon.steps * seconds / 60,  # a floor: it leaves out communication
+            "device_batch_size": size,
+            "peak_memory": peak_memory(self.device),
+            "fp8": kernels.fp8 and str(kernels.fp8),
+            "compiled": kernels.compile is not uncompiled,
+        }
+        yield report
+        failure = failure_of(world, partial(check_compiled_gradients, model, kernels, (size, config.context)))
+        yield (report := report | {"agree": not failure, "compiled_gradients": failure or "agree", "levers": {}})
+        for lever, variant in levers(kernels):
+            release_memory()
+            optimizer.add_rows = choose_fp8.add_rows_for(variant)
+            try:
+                report["levers"][lever] = time_step(variant)
+            except Exception as error:
+                report["levers"][lever] = first_line(error)
+                model.zero_grad()
+                optimizer.forget_gradients()
+            yield report
+
+    def step_seconds(
+        self, step: RecipeStep, model: GPT, optimizer: ShardedOptimizer, size: int, kernels: Kernels
+    ) -> float:
+        measured = not isinstance(optimizer, DelayedScalingOptimizer) or optimizer.has_history
+        steps = range(MEASURED_STEPS if measured else 0, MEASURED_STEPS + 5)
+        batch, schedule, ends = self.batch(step.rows, step.model, 0), PretrainSchedule(step.horizon.steps), []
+        for update in train(model, optimizer, lambda _: batch, schedule, steps, optimizer.world, kernels, size):
+            if update:
+                assert update.loss.isfinite(), "the loss is not finite"  # which also waits for the step
+                ends.append(time.perf_counter())
+        return median(np.diff(ends[-4:]).tolist())
+
+
+def levers(kernels: Kernels) -> Iterator[tuple[str, Kernels]]:
+    """The run's kernels with one thing changed, the largest changes first."""
+    if not isinstance(kernels.fp8, DelayedScaling):
+        return
+    methods, used = dict(kernels.fp8.methods), kernels.fp8.triton
+    plain = choose_fp8.delayed_scaling(kernels, methods, [])
+    yield "dynamic scaling", replace(plain, fp8=DynamicScaling())
+    yield "no Triton", plain
+    for file in dict.fromkeys(choose_fp8.TRITON_FILES.values()):
+        names = {name for name, home in choose_fp8.TRITON_FILES.items() if home == file}
+        if names & set(used):
+            yield f"no Triton {file}", choose_fp8.delayed_scaling(kernels, methods, [n for n in used if n not in names])
+        if used and not names <= set(used):  # it lost its timing, or was found wrong
+            yield f"Triton {file}", choose_fp8.delayed_scaling(kernels, methods, sorted({*used, *names}))
+    for method in methods:
+        others = {other: fused for other, fused in methods.items() if other is not method}
+        yield f"no fused {method.__name__}", choose_fp8.delayed_scaling(kernels, others, list(used))

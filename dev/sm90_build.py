@@ -1,0 +1,74 @@
+"""Compile our Triton kernels for an H100 at a recipe's shapes, without a GPU, and show what each one needs.
+
+    .venv/bin/python -m dev.sm90_build --recipe d22
+
+A kernel that needs more registers than a thread has spills them to memory, and is then several times slower.
+"""
+
+import argparse
+import importlib
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from dev.recipe_step import recipe_step
+from nanochat.kernels.choose import CHUNK_LOGITS
+from nanochat.kernels.choose_fp8 import TRITON_FILES, Examples, triton_kernel
+from nanochat.kernels.triton.launch import for_triton, tensor_of
+from nanochat.train.recipes import RECIPES
+
+H100 = GPUTarget("cuda", 90, 32)
+TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
+
+
+def build(kernel: Any, arguments: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """As a launch would: Triton specialises the code on the arguments' types and alignment."""
+    backend = make_backend(H100)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, rest = bind(*arguments, **options)
+    settings, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialization, rest)
+    built = triton.compile(ASTSource(kernel, signature, constants, attributes), H100, vars(settings))
+    with tempfile.TemporaryDirectory() as folder:
+        (ptx := Path(folder) / "kernel.ptx").write_text(built.asm["ptx"])
+        command: list[Any] = [TOOLS / "ptxas", "-v", "--gpu-name=sm_90a", ptx, "-o", ptx.with_suffix(".cubin")]
+        said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {
+        "kernel": f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}",
+        "registers": int(re.findall(r"Used (\d+) registers", said)[0]),
+        "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill", said))),
+        "shared_bytes": built.metadata.shared,
+        "tensor_cores": "wgmma.mma_async" in built.asm["ptx"],
+        "single_byte_stores": len(re.findall(r"st\.global[\w.]*\.[bu]8\b", built.asm["ptx"])),
+    }
+
+
+def build_all(recipe: str) -> list[dict[str, Any]]:
+    step, builds = recipe_step(recipe), []
+    shape = step.device_batch_size, step.model.context
+    examples = Examples(step.model, *shape, CHUNK_LOGITS["cuda"], torch.device("meta"), torch.bfloat16)
+
+    def launch(kernel: Any, grid: Any, inputs: list[Any], outputs: list[Any], **options: Any) -> None:
+        builds.append(build(kernel, [for_triton(each, tensor_of(each)) for each in inputs + outputs], options))
+
+    for name, file in TRITON_FILES.items():
+        with patch.object(importlib.import_module(f"nanochat.kernels.triton.{file}"), "launch", launch):
+            for arguments in examples.of(name):
+                triton_kernel(name)(*arguments)
+    return builds
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m dev.sm90_build", description=__doc__.splitlines()[0])
+    parser.add_argument("--recipe", choices=RECIPES, default="d22")
+    for each in build_all(parser.parse_args().recipe):
+        print(json.dumps(each))

@@ -1,0 +1,53 @@
+"""Comparing compiled gradients with eager ones, before a GPU trains on them.
+
+Inductor's reductions have given wrong gradients without any error (pytorch issues 193061 and 190796), and only at
+large sizes. So the check takes a whole micro-batch, through the very kernels that training will use. A model of two
+blocks has all of them. Its weights are random, since an output projection at zero would hide what lies before it.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nanochat.kernels.fp8_scales import MEASURING_PASSES, Scales
+from nanochat.kernels.trials import require_agreement
+from nanochat.model.gpt import GPT
+from nanochat.model.kernels import Kernels, uncompiled
+from nanochat.model.layers import Role, declared_parameters
+from nanochat.runtime.world import World
+
+# Compiled code rounds in fewer places, and in fp8 a small difference tips some values to the next number.
+TOLERANCE, FP8_TOLERANCE = 0.1, 0.35
+
+
+def check_compiled_gradients(model: GPT, kernels: Kernels, shape: tuple[int, int]) -> None:
+    """Raises an ArithmeticError that names the parameter."""
+    device, generator = model.device, torch.Generator(model.device).manual_seed(0)
+    with device:
+        small = type(model)(replace(model.config, depth=min(2, model.config.depth))).initialize(0)
+    for weight in small.parameters():
+        noise = torch.randn(weight.shape, generator=generator, device=device) / (2 * model.config.width**0.5)
+        weight.data = (weight.data + noise).to(model.dtype if weight.ndim == 2 else torch.float32)
+    tokens, targets = torch.randint(model.config.vocab_size, (2, *shape), generator=generator, device=device)
+
+    def gradients(kernels: Kernels) -> dict[str, Tensor]:
+        small.zero_grad()
+        (small.loss(tokens, targets, kernels) / tokens.numel()).backward()
+        named = {
+            n: w.grad.to_dense()
+            for n, w, d in declared_parameters(small)
+            if w.grad is not None and d.role != Role.FIXED
+        }
+        scalars = [named.pop(name) for name in list(named) if named[name].ndim == 0]  # one alone may be near zero
+        return named | ({"the scalars": torch.stack(scalars)} if scalars else {})
+
+    scales = Scales(small, World(device))
+    for _ in range(MEASURING_PASSES if kernels.fp8 else 0):
+        gradients(kernels)
+        scales.collect()
+        scales.expect(scales.take_amax())
+    compiled, eager = gradients(kernels), gradients(replace(kernels, compile=uncompiled))
+    for name, truth in eager.items():
+        what = f"its gradient for {name} differs from the eager one"
+        require_agreement(compiled[name], truth, FP8_TOLERANCE if kernels.fp8 else TOLERANCE, what)

@@ -1,0 +1,185 @@
+"""Choosing how to multiply in fp8: whether the hardware can, which fused methods hold, and which Triton kernels.
+
+A Triton kernel is compared with its twin at the run's real shapes, and on a GPU timed against the compiled twin.
+On a CPU the kernels run only in Triton's interpreter, which TRITON_INTERPRET=1 turns on.
+
+Shapes: B rows, T time, M = B·T tokens, C width, F the MLP's width, H heads, D head size, V vocabulary.
+"""
+
+import copy
+import importlib
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from nanochat.kernels.fp8 import E4M3, E5M2, fp8_linear, quantize, suits_fp8
+from nanochat.kernels.fp8_delayed import FUSED, DelayedScaling
+from nanochat.kernels.fp8_ops import Fp8Ops
+from nanochat.kernels.fp8_scales import Scales
+from nanochat.kernels.trials import FP8_TOLERANCE, TOLERANCE, compare, fastest, require_agreement, works
+from nanochat.model.config import ModelConfig, round_up
+from nanochat.model.gpt import GPT, QK_GAIN, Block, SelfAttention
+from nanochat.model.kernels import Compiler, Kernels
+from nanochat.model.layers import Linear, rms, rope_angles
+from nanochat.model.loss import IGNORE, chunk_size
+from nanochat.optim.bucket import add_rows
+from nanochat.runtime.world import World
+
+# Each of our Triton kernels: its file in `triton/`, where it has the name of its twin.
+TRITON_FILES = {
+    "cast": "cast",
+    "transpose": "cast",
+    "squared_relu": "squared_relu",
+    "squared_relu_backward": "squared_relu",
+    "rope_norm": "rope_norm",
+    "rope_norm_backward": "rope_norm",
+    "capped_loss": "capped_loss",
+    "add_rows": "add_rows",
+}
+# Alone, this twin compiles well. In a real block it joins a norm's kernel and slows that, which a timing would miss.
+UNTIMED = ("transpose",)
+TWIN_TOLERANCE = 0.06  # a twin rounds to bf16 on the way, so a few values fall on the next fp8 number
+
+
+def triton_kernel(name: str) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"nanochat.kernels.triton.{TRITON_FILES[name]}"), name)
+
+
+def twin(name: str) -> Callable[..., Any]:
+    return add_rows if name == "add_rows" else getattr(Fp8Ops(), name)
+
+
+def can_run_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
+
+
+def fp8_works(world: World, dtype: torch.dtype) -> bool:
+    trial = partial(compare, fp8_linear, F.linear, [(32, 128), (144, 128)], world.device, dtype, FP8_TOLERANCE)
+    return works(world, "fp8", trial)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Arguments for each kernel, in the shapes of one micro-batch. A few of their values saturate."""
+
+    config: ModelConfig
+    rows: int
+    row_length: int
+    chunk_logits: int | None
+    device: torch.device
+    dtype: torch.dtype
+
+    def of(self, name: str) -> Iterator[tuple[Any, ...]]:
+        config, device, dtype = self.config, self.device, self.dtype
+        B, T, C, V = self.rows, self.row_length, config.width, config.padded_vocab_size
+        M, by_head = round_up(B * T, 16), (B, round_up(T, 16), config.heads, config.head_dim)
+        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        random = partial(torch.randn, generator=generator, device=device, dtype=dtype)
+        number = partial(torch.full, (), device=device, dtype=torch.float32)
+        rope = rope_angles(torch.arange(by_head[1], device=device)[None], config.head_dim, dtype)
+        match name:
+            case "cast":
+                yield random(M, C), number(150), E4M3
+                yield random(M, C), number(2e4), E5M2
+            case "transpose":
+                yield (random(M, C).to(E4M3),)
+            case "squared_relu":
+                yield quantize(random(M, C)), quantize(random(config.mlp_width, C) / C**0.5), number(50), dtype
+            case "squared_relu_backward":
+                gradient, down = quantize(random(M, C), E5M2), quantize(random(C, config.mlp_width) / C**0.5)
+                yield gradient, down, random(M, config.mlp_width).relu().to(E4M3), number(0.5), number(2e4), dtype
+            case "rope_norm":
+                yield random(*by_head[:2], 3, *by_head[2:])[:, :, 1], rope, QK_GAIN
+            case "rope_norm_backward":
+                outputs = [each for _ in "qk" for each in twin("rope_norm")(3 * random(by_head), rope, QK_GAIN)]
+                yield [random(by_head) for _ in "qkv"], outputs, rope, QK_GAIN, number(2e4)
+            case "capped_loss":
+                chunk = chunk_size(M, V, self.chunk_logits or M * V)
+                targets = torch.randint(config.vocab_size, (chunk,), generator=generator, device=device)
+                yield 8 * random(chunk, V), targets.masked_fill(targets % 7 == 0, IGNORE), config.vocab_size
+            case "add_rows":  # a few tokens are common, as in text
+                tokens = (V ** torch.rand(M, generator=generator, device=device)).long() - 1
+                yield random(V, C), tokens, random(M, C)
+
+
+def check_triton_kernel(name: str, examples: Examples) -> None:
+    def results(function: Callable[..., Any], first: Any, *rest: Any) -> list[Tensor]:
+        if name != "add_rows":
+            return tree_leaves(function(first, *rest))
+        function(table := first.clone(), *rest)
+        return [table]
+
+    for arguments in examples.of(name):
+        for got, truth in zip(results(triton_kernel(name), *arguments), results(twin(name), *arguments), strict=True):
+            require_agreement(got, truth, TWIN_TOLERANCE if examples.dtype == torch.bfloat16 else 0.01)
+
+
+def sound_triton_kernels(world: World, examples: Examples, names: Collection[str]) -> list[str]:
+    if not (names and can_run_triton(world.device)):
+        return []
+    if not works(world, "our Triton kernels", partial(importlib.import_module, "triton")):
+        return []
+    trials = {name: partial(check_triton_kernel, name, examples) for name in names}
+    return [name for name, trial in trials.items() if works(world, f"the Triton kernel {name}", trial)]
+
+
+def triton_is_faster(world: World, name: str, examples: Examples, compile: Compiler) -> bool:
+    if name in UNTIMED:
+        return True
+    arguments = next(examples.of(name))
+    plain = twin(name) if name == "add_rows" else compile(twin(name))  # each as it would really run
+    rivals = {"Triton": partial(triton_kernel(name), *arguments), "its twin": partial(plain, *arguments)}
+    return fastest(world, name, rivals, repeats=10) == "Triton"
+
+
+def check_fused_method(method: Any, module: nn.Module, config: ModelConfig, device: torch.device) -> None:
+    """Closely, in fp32: whoever edits the model's method must get what they wrote."""
+    module, generator = copy.deepcopy(module).float(), torch.Generator(device).manual_seed(0)
+    for weight in module.parameters():  # none stays at zero, where it would hide its part
+        weight.data = torch.randn(weight.shape, generator=generator, device=device) / config.width**0.5
+    Scales(module, World(device))
+    x = rms(torch.randn(2, 16, config.width, generator=generator, device=device)).requires_grad_()
+    rope = rope_angles(torch.arange(16, device=device)[None], config.head_dim, torch.float32)
+    arguments = module, x, *[rope] * (method is SelfAttention.qkv), Kernels(fp8=DelayedScaling())
+    results = []
+    for function in (partial(FUSED[method], Fp8Ops()), method):
+        with torch.enable_grad():
+            output = torch.stack(tree_leaves(function(*arguments)))
+            results.append((output, *torch.autograd.grad(output.sin().sum(), x)))
+    for got, truth, tolerance in zip(*results, (TOLERANCE[torch.float32], FP8_TOLERANCE), strict=True):
+        require_agreement(got, truth, tolerance, "it differs from the model's own method")
+
+
+def sound_fused_methods(model: GPT, world: World) -> dict[Any, Any]:
+    def trial(method: Any, modules: list[nn.Module]) -> None:
+        for module in modules:
+            check_fused_method(method, module, model.config, world.device)
+
+    sound = {}
+    for method, owner, layer in ((Block.mlp, Block, "up"), (SelfAttention.qkv, SelfAttention, "query")):
+        modules: list[nn.Module] = [module for module in model.modules() if isinstance(module, owner)]
+        first = modules and getattr(modules[0], layer, None)
+        large_enough = isinstance(first, Linear) and suits_fp8(first.weight)
+        if large_enough and works(world, f"the fused {method.__qualname__}", partial(trial, method, modules)):
+            sound[method] = FUSED[method]
+    return sound
+
+
+def add_rows_for(kernels: Kernels) -> Callable[..., None]:
+    """What the optimizer needs for the sparse gradients that these kernels' lookups give."""
+    in_use = isinstance(kernels.fp8, DelayedScaling) and "add_rows" in kernels.fp8.triton
+    return triton_kernel("add_rows") if in_use else add_rows
+
+
+def delayed_scaling(kernels: Kernels, methods: dict[Any, Any], triton: list[str]) -> Kernels:
+    """With these fused methods and these Triton kernels."""
+    ops = Fp8Ops(**{each.name: triton_kernel(each.name) for each in fields(Fp8Ops) if each.name in triton})
+    lookup = partial(F.embedding, sparse="add_rows" in triton)
+    return replace(kernels, fp8=DelayedScaling(ops, methods, tuple(triton)), embedding=lookup)

@@ -1,0 +1,94 @@
+"""Judging a fast kernel by running it: does it agree with its plain twin, and is it faster than its rivals?
+
+That a kernel imports says little: FlashAttention 3 imports on GPUs where it then crashes. Every verdict is the same
+on all ranks, since they must compute alike.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from nanochat.runtime.console import first_line, say
+from nanochat.runtime.world import World
+
+Name = TypeVar("Name")
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}  # of ‖error‖ / ‖truth‖
+FP8_TOLERANCE = 0.15  # e5m2 keeps two bits of mantissa
+MARGIN = 0.98  # a rival must beat the usual choice by more than noise
+
+
+def require_agreement(
+    got: Tensor, truth: Tensor, tolerance: float, what: str = "it differs from its plain twin"
+) -> None:
+    truth = truth.detach().float()
+    error = float((got.detach().float() - truth).norm() / truth.norm().clamp(min=1e-30))
+    if not error <= tolerance:  # also catches NaN
+        raise ArithmeticError(f"{what} by {error:.1%}")
+
+
+def compare(
+    fast: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    shapes: Sequence[tuple[int, ...]],
+    device: torch.device,
+    dtype: torch.dtype,
+    tolerance: float | None = None,
+) -> None:
+    """Raises unless `fast` in `dtype` gives the output and gradients of `plain` in fp32."""
+    inputs = [torch.randn(shape, generator=torch.Generator().manual_seed(i)) for i, shape in enumerate(shapes)]
+    results = []
+    for function, precision in ((fast, dtype), (plain, torch.float32)):
+        leaves = [x.to(device, dtype).to(precision).detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            output = function(*leaves).float()
+            results.append([output.detach(), *torch.autograd.grad(output.square().sum(), leaves)])
+    for got, truth in zip(*results, strict=True):
+        require_agreement(got, truth, tolerance or TOLERANCE[dtype])
+
+
+def failure_of(world: World, trial: Callable[[], object]) -> str | None:
+    """Why `trial` fails on some rank."""
+    try:
+        trial()
+        reason = None
+    except Exception as error:
+        reason = first_line(error)
+    return next(filter(None, world.gather(reason)), None)
+
+
+def works(world: World, name: str, trial: Callable[[], object]) -> bool:
+    if reason := failure_of(world, trial):
+        say(f"Not using {name}: {reason}")
+    return reason is None
+
+
+def seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """The best of three timings, after one to compile. Infinite if it fails. A short piece of work needs `repeats`
+    in a row, or we would time its launch."""
+    times = []
+    try:
+        for _ in range(4):
+            began = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            torch.zeros((), device=device).item()  # waits for the device
+            times.append((time.perf_counter() - began) / repeats)
+    except Exception:
+        return math.inf
+    return min(times[1:])
+
+
+def fastest(world: World, what: str, rivals: Mapping[Name, Callable[[], object]], repeats: int = 1) -> Name:
+    """The first is the usual choice. The slowest rank's time counts."""
+    usual = next(iter(rivals))
+    if len(rivals) == 1:
+        return usual
+    times = {name: max(world.gather(seconds(work, world.device, repeats))) for name, work in rivals.items()}
+    best = min(times, key=times.__getitem__)
+    best = best if times[best] < MARGIN * times[usual] else usual
+    say(f"Timed {what}: {', '.join(f'{name} {t * 1000:.2f} ms' for name, t in times.items())}. Taking {best}.")
+    return best

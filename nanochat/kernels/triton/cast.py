@@ -1,0 +1,90 @@
+"""A cast to fp8 that also writes the transpose and finds the amax: the simplest of our kernels.
+
+A Triton kernel is a function of one tile. The launch starts a grid of programs, and each works out from its
+`program_id` which tile is its own. It loads that into registers, and everything that it does there costs no memory
+traffic. Here it reads two bytes a value and writes two, where separate passes would read five.
+
+Shapes: M rows, N columns.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nanochat.kernels.fp8 import Fp8Matrix
+from nanochat.kernels.fp8_ops import Cast
+from nanochat.kernels.triton.launch import Pointer, Scalar, Tile, launch, operator
+
+ROWS, COLUMNS = 64, 128  # of a tile: each is a long enough run of bytes in one of the two layouts
+
+
+@triton.jit
+def saturate(x: Tile, LARGEST: tl.constexpr) -> Tile:
+    return tl.clamp(x, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def record_amax(amax: Pointer, x: Tile) -> None:
+    tl.atomic_max(amax, tl.max(tl.abs(x)), sem="relaxed")  # all programs share one number
+
+
+@triton.jit
+def store_both(
+    values: Pointer, transposed: Pointer, x: Tile, rows: Tile, columns: Tile, M: Scalar, N: Scalar, inside: Tile,
+) -> None:  # fmt: skip
+    """Triton passes the tile through shared memory, so that both stores write neighbouring bytes."""
+    x = x.to(values.dtype.element_ty)
+    tl.store(values + rows[:, None].to(tl.int64) * N + columns[None, :], x, mask=inside)
+    tl.store(transposed + columns[None, :].to(tl.int64) * M + rows[:, None], x, mask=inside)
+
+
+@triton.jit
+def cast_kernel(
+    source: Pointer, scale: Pointer, values: Pointer, transposed: Pointer, amax: Pointer, M: Scalar, N: Scalar,
+    LARGEST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (rows[:, None] < M) & (columns[None, :] < N)  # tiles at the edges stick out
+    x = tl.load(source + rows[:, None].to(tl.int64) * N + columns[None, :], mask=inside, other=0.0).to(tl.float32)
+    record_amax(amax, x)
+    store_both(values, transposed, saturate(x * tl.load(scale), LARGEST), rows, columns, M, N, inside)
+
+
+@triton.jit
+def transpose_kernel(source: Pointer, transposed: Pointer, M: Scalar, N: Scalar, SIDE: tl.constexpr) -> None:
+    rows, columns = tl.program_id(0) * SIDE + tl.arange(0, SIDE), tl.program_id(1) * SIDE + tl.arange(0, SIDE)
+    inside = (rows[:, None] < M) & (columns[None, :] < N)
+    x = tl.load(source + rows[:, None].to(tl.int64) * N + columns[None, :], mask=inside)
+    tl.store(transposed + columns[None, :].to(tl.int64) * M + rows[:, None], x, mask=inside)
+
+
+@operator
+def transpose(values: Tensor) -> Tensor:
+    """For values that a norm's kernel has cast. That one works along whole rows, so it would transpose badly."""
+    M, N = values.shape
+    transposed, grid = values.new_empty(N, M), (triton.cdiv(M, COLUMNS), triton.cdiv(N, COLUMNS))
+    launch(transpose_kernel, grid, [values], [transposed], M=M, N=N, SIDE=COLUMNS, num_warps=8)
+    return transposed
+
+
+def cast_outputs(like: Tensor, M: int, N: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for the values, their transpose and the amax."""
+    return like.new_empty(M, N, dtype=dtype), like.new_empty(N, M, dtype=dtype), like.new_zeros((), dtype=torch.float32)
+
+
+@operator
+def cast_and_transpose(x: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    M, N = x.shape
+    outputs, grid = cast_outputs(x, M, N, dtype), (triton.cdiv(M, ROWS), triton.cdiv(N, COLUMNS))
+    largest = torch.finfo(dtype).max
+    launch(
+        cast_kernel, grid, [x, scale], [*outputs], M=M, N=N, LARGEST=largest, ROWS=ROWS, COLUMNS=COLUMNS, num_warps=8
+    )
+    return outputs
+
+
+def cast(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Cast:
+    values, transposed, amax = cast_and_transpose(x.contiguous(), scale, dtype)
+    return Fp8Matrix(values, transposed, 1 / scale), amax

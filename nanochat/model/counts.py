@@ -1,0 +1,55 @@
+"""Parameters and FLOPs, counted from the model itself. It is built on the meta device, which stores no values."""
+
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from nanochat.model.config import ModelConfig
+from nanochat.model.gpt import GPT
+from nanochat.model.layers import TABLES, Role, declared_parameters
+
+MULTIPLIED = (Role.MATRIX, Role.GATE, Role.HEAD)
+
+
+@dataclass(frozen=True)
+class Counts:
+    config: ModelConfig
+    shapes: tuple[tuple[Role, tuple[int, ...]], ...]  # of every parameter
+
+    def of(self, roles: Collection[Role]) -> int:
+        return sum(math.prod(shape) for role, shape in self.shapes if role in roles)
+
+    @property
+    def parameters(self) -> int:
+        return self.of(list(Role))
+
+    @property
+    def matrix_parameters(self) -> int:
+        """N: the weights that every token is multiplied by. Tables are only looked up, so they are free."""
+        return self.of(MULTIPLIED)
+
+    @property
+    def table_parameters(self) -> int:
+        return self.of(TABLES)
+
+    @property
+    def attention_flops(self) -> int:
+        """Of a token, in training: two products with each key that it sees, forward, and twice that going back."""
+        config = self.config
+        return 12 * config.width * sum(min(config.window(layer), config.context) for layer in range(config.depth))
+
+    @property
+    def flops_per_token(self) -> int:
+        """For training: a multiply and an add for each weight going forward, and twice that going back."""
+        gate_vectors = sum(shape[0] for role, shape in self.shapes if role == Role.MIXING and shape)
+        return 6 * (self.matrix_parameters + gate_vectors) + self.attention_flops
+
+
+@functools.cache
+def count(config: ModelConfig) -> Counts:
+    with torch.device("meta"):
+        declared = declared_parameters(GPT(config))
+        return Counts(config, tuple((declaration.role, tuple(weight.shape)) for _, weight, declaration in declared))

@@ -1,0 +1,131 @@
+"""From a model to what the loop needs: kernels, an optimizer and a device batch, tried on this machine.
+
+All of it happens before the first update, while a fault still costs nothing.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from nanochat.kernels import choose_fp8
+from nanochat.kernels.check_compiled import check_compiled_gradients
+from nanochat.kernels.choose import announce, choose_kernels
+from nanochat.kernels.choose_fp8 import TRITON_FILES, Examples
+from nanochat.kernels.compiler import forgiving, give_up_compiling
+from nanochat.kernels.fp8 import DynamicScaling
+from nanochat.kernels.fp8_delayed import DelayedScaling
+from nanochat.kernels.fp8_scales import DelayedScalingOptimizer
+from nanochat.kernels.trials import failure_of
+from nanochat.model.gpt import GPT
+from nanochat.model.kernels import Kernels, uncompiled
+from nanochat.optim.rule import Group
+from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.console import say
+from nanochat.runtime.hardware import is_out_of_memory
+from nanochat.runtime.world import World
+from nanochat.train.microbatch_size import (
+    CompilerFailed,
+    Sizing,
+    first_size,
+    fit_device_batch,
+    rehearse,
+    release_memory,
+)
+from nanochat.train.tuning import Tuner
+
+
+@dataclass(frozen=True)
+class Wishes:
+    compile: bool = True
+    fp8_scaling: str | None = None  # "delayed" or "dynamic"; None for no fp8
+    reduce_in_bf16: bool = False
+    is_recipe: bool = False  # it keeps its fp8, and stops if it cannot be compiled
+    triton: Collection[str] = tuple(TRITON_FILES)  # our kernels that may be tried
+
+
+class Assembly(NamedTuple):
+    kernels: Kernels
+    optimizer: ShardedOptimizer
+    device_batch_size: int
+
+
+def assemble(
+    model: GPT, groups: list[Group], world: World, dtype: torch.dtype, wishes: Wishes, sizing: Sizing, choices: Path
+) -> Assembly:
+    """A GPU's timed choices are kept in the file `choices`."""
+    config, on_gpu = model.config, world.on_gpu
+    kernels = choose_kernels(
+        world, dtype, config.head_dim, compile=wishes.compile, must_compile=wishes.is_recipe, for_training=True
+    )
+    wanted = wishes.fp8_scaling and fp8_pays(kernels, world) and choose_fp8.fp8_works(world, dtype)
+    scaling = wishes.fp8_scaling if wanted else None
+    size, attention = first_size(config, world, dtype, scaling, sizing), next(iter(kernels.attentions))
+    tuner = Tuner(world, choices) if on_gpu else None
+    if tuner:
+        kernels, attention = tuner.attention(kernels, config, (size, sizing.row_length), dtype)
+    examples = Examples(config, size, sizing.row_length, kernels.chunk_logits, world.device, dtype)
+    if scaling == "dynamic":
+        kernels = replace(kernels, fp8=DynamicScaling())
+    elif scaling:
+        triton = choose_fp8.sound_triton_kernels(world, examples, wishes.triton)
+        triton = tuner.triton(triton, examples, kernels.compile) if tuner else triton
+        kernels = choose_fp8.delayed_scaling(kernels, choose_fp8.sound_fused_methods(model, world), triton)
+
+    optimizer = make_optimizer(model, groups, world, dtype, kernels, wishes.reduce_in_bf16)
+    release_memory()
+    if on_gpu:
+        optimizer.open_connections()
+    try:
+        size = fit_device_batch(model, optimizer, kernels, world, sizing, size)
+        if tuner:
+            kernels = tune_and_check(model, optimizer, kernels, tuner, (size, sizing.row_length), wishes.is_recipe)
+    except CompilerFailed as failure:
+        give_up_compiling(world, str(failure), wishes.is_recipe)
+        kernels, optimizer.compile = replace(kernels, compile=uncompiled), uncompiled
+        kernels = kernels if kernels.fp8 and fp8_pays(kernels, world) else replace(kernels, fp8=None)
+        size = fit_device_batch(model, optimizer, kernels, world, sizing, size)
+    announce(kernels, world, dtype, attention)
+    return Assembly(kernels, optimizer, size)
+
+
+def fp8_pays(kernels: Kernels, world: World) -> bool:
+    """A CPU is only asked for fp8 to show its numbers."""
+    if slow := world.on_gpu and kernels.compile is uncompiled:
+        say("Not using fp8: uncompiled, its casts cost more than its products save.")
+    return not slow
+
+
+def make_optimizer(
+    model: GPT, groups: list[Group], world: World, dtype: torch.dtype, kernels: Kernels, reduce_in_bf16: bool
+) -> ShardedOptimizer:
+    arguments = groups, world, dtype, reduce_in_bf16, forgiving(kernels.compile), choose_fp8.add_rows_for(kernels)
+    if isinstance(kernels.fp8, DelayedScaling):
+        return DelayedScalingOptimizer(model, *arguments)
+    return ShardedOptimizer(*arguments)
+
+
+def tune_and_check(
+    model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, tuner: Tuner, shape: tuple[int, int], keep_fp8: bool
+) -> Kernels:
+    def run_pass(variant: Kernels) -> None:
+        if failure := rehearse(model, optimizer, variant, shape):
+            raise RuntimeError(failure)
+
+    def check() -> None:
+        try:
+            check_compiled_gradients(model, kernels, shape)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            say("warning: there is no room to compare the compiled gradients with eager ones.")
+
+    kernels = tuner.whole_passes(kernels, run_pass, keep_fp8)
+    tuner.save()
+    failure = kernels.compile is not uncompiled and failure_of(tuner.world, check)
+    release_memory()
+    if failure:
+        raise CompilerFailed(failure)
+    return kernels

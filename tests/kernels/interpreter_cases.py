@@ -1,0 +1,70 @@
+"""Our Triton kernels in Triton's interpreter. `test_triton.py` runs this file, in a process with TRITON_INTERPRET=1."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nanochat.kernels import choose_fp8, fp8_ops
+from nanochat.kernels.choose_fp8 import TRITON_FILES, Examples, triton_kernel, twin
+from nanochat.kernels.fp8 import E4M3, E5M2
+from nanochat.model.config import ModelConfig
+from tests.kernels.fp8_models import delayed, gradients
+from tests.models import CPU, FAST, alone, random_model, relative_error
+
+# No side is a multiple of a tile, several need more than one tile, and half a head is no power of two.
+RAGGED = ModelConfig(vocab_size=2101, depth=1, width=144, head_dim=48, mlp_width=272, context=48)
+EVEN = ModelConfig(vocab_size=256, depth=1, width=256, head_dim=128, mlp_width=256, context=128)
+
+
+def examples(config=RAGGED, rows=3, dtype=torch.float32):
+    return Examples(config, rows, config.context, None, CPU, dtype)
+
+
+@pytest.mark.parametrize("name", TRITON_FILES)
+@pytest.mark.parametrize(("config", "rows"), [(RAGGED, 3), (EVEN, 1)])
+def test_each_kernel_gives_its_twins_values(name, config, rows):
+    if name == "add_rows":
+        config = replace(config, vocab_size=60)
+    for first, *rest in examples(config, rows).of(name):
+        results = []
+        for function in (triton_kernel(name), twin(name)):
+            mine = first.clone() if name == "add_rows" else first
+            result = function(mine, *rest)
+            results.append(torch.utils._pytree.tree_leaves(mine if result is None else result))
+        for got, truth in zip(*results, strict=True):
+            assert (got.dtype, got.shape, got.stride()) == (truth.dtype, truth.shape, truth.stride())
+            if got.dtype in (E4M3, E5M2):  # a last bit of fp32 can tip a value to the next fp8 number
+                assert (got.float() != truth.float()).float().mean() < 5e-4 and relative_error(got, truth) < 5e-3
+            else:
+                torch.testing.assert_close(got, truth, atol=2e-5, rtol=1e-5)
+
+
+def test_in_bf16_all_pass_the_check_at_start(capsys):
+    small = examples(replace(RAGGED, vocab_size=100), 1, torch.bfloat16)
+    assert choose_fp8.sound_triton_kernels(alone(), small, TRITON_FILES) == list(TRITON_FILES)
+    assert not capsys.readouterr().err
+
+
+def test_a_cast_saturates_reports_what_it_saw_and_hides_no_nan():
+    x = torch.zeros(16, 16)
+    x[3, 5], x[9, 2] = 1e6, -2e6
+    matrix, amax = triton_kernel("cast")(x, torch.tensor(2.0), E4M3)
+    assert (matrix.values[3, 5].item(), matrix.transposed[2, 9].item(), amax, matrix.unscale) == (448, -448, 2e6, 0.5)
+    assert triton_kernel("cast")(x * torch.nan, torch.tensor(2.0), E4M3)[0].values.float().isnan().all()
+
+
+def test_a_wrong_kernel_gives_way_with_the_reason(monkeypatch, capsys):
+    monkeypatch.setattr("nanochat.kernels.triton.rope_norm.RMS_EPSILON", 1.0)
+    monkeypatch.setattr("nanochat.kernels.triton.capped_loss.LOSS_SCALE", fp8_ops.LOSS_SCALE / 2)
+    names = ["cast", "rope_norm", "capped_loss"]
+    assert choose_fp8.sound_triton_kernels(alone(), examples(EVEN, 1), names) == ["cast"]
+    assert "Not using the Triton kernel rope_norm: ArithmeticError: it differs" in capsys.readouterr().err
+
+
+def test_a_whole_model_gets_the_same_gradients_from_them():
+    model = random_model(aspect_ratio=64, head_dim=32, vocab_size=120, norm_scales=True)
+    twins = delayed(model, FAST)
+    got, truth = (gradients(model, each, measure_with=twins) for each in (delayed(model, FAST, TRITON_FILES), twins))
+    for name in truth:
+        assert relative_error(got[name], truth[name]) < 0.05, name
