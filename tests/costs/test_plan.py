@@ -185,7 +185,7 @@ def test_what_the_planner_repeats_is_still_true():
 
 
 def test_a_layer_added_to_the_model_is_counted_without_another_edit(plan, monkeypatch):
-    before, build = plan("--depth", 4), Block.__init__
+    before, build = plan("--depth 4"), Block.__init__
 
     def with_gate(block, config, layer):
         build(block, config, layer)
@@ -194,7 +194,7 @@ def test_a_layer_added_to_the_model_is_counted_without_another_edit(plan, monkey
     monkeypatch.setattr(Block, "__init__", with_gate)
     count.cache_clear()
     try:
-        after = plan("--depth", 4)
+        after = plan("--depth 4")
     finally:
         count.cache_clear()
     assert after["parameters"] - before["parameters"] == 4 * 256 * 1024
