@@ -26,7 +26,7 @@ from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.groups import parameter_groups
 from nanochat.train.hyperparams import with_given
 from nanochat.train.preference import DPOSteps, Pair, log_odds
-from nanochat.train.rl import RATES
+from nanochat.train.rl import LEARNING_RATES
 from nanochat.train.run import (
     TrainingResult,
     as_begun,
@@ -54,9 +54,9 @@ def dpo(settings: DPOSettings) -> TrainingResult:
         start = world.on_each(lambda: ModelFolder.open(settings.model))
         context = settings.max_seq_len or start.config.context
         pairs, held_out = world.on_each(lambda: open_pairs(settings, start.tokenizer, context))
-        rates = with_given(RATES, settings)
+        lrs = with_given(LEARNING_RATES, settings)
 
-        stored = {flag(name): value for name, value in asdict(rates).items()} | {
+        stored = {flag(name): value for name, value in asdict(lrs).items()} | {
             **{flag(name): getattr(settings, name) for name in ("beta", "pairs_per_step", "num_iterations")},
             **{flag(name): settings.stored_file(getattr(settings, name)) for name in ("data", "val")},
             "--model": start.fingerprint,
@@ -71,7 +71,7 @@ def dpo(settings: DPOSettings) -> TrainingResult:
 
             # The model and the optimizer. The weights are still the start model's, even if the run will resume.
             model = world.on_each(lambda: start.load(world.device, torch.float32))
-            groups = parameter_groups(model, rates)
+            groups = parameter_groups(model, lrs)
             trainer = build_trainer(settings, world, dtype, model, start.tokenizer, groups, steps=None)
             measured = with_start_log_odds(trainer, pairs + held_out, run.folder / START_LOG_ODDS)
             pairs, held_out = measured[: len(pairs)], measured[len(pairs) :]

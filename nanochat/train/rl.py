@@ -47,7 +47,7 @@ from nanochat.train.schedule import PolicySchedule
 from nanochat.train.settings import RLSettings
 from nanochat.train.trainer import Evaluation
 
-RATES = Rates(unembedding_lr=0.004, embedding_lr=0.2, weight_decay=0.0)
+LEARNING_RATES = LearningRates(unembedding_lr=0.004, embedding_lr=0.2, weight_decay=0.0)
 SAMPLING = "questions_per_step", "num_samples", "max_tokens", "temperature", "top_k"
 FAILED = "a function that failed"  # stored for --reward, so that the run may go on with the mended one
 
@@ -61,7 +61,7 @@ def rl(settings: RLSettings) -> TrainingResult:
         reward = world.on_each(lambda: stack.enter_context(open_reward(settings.reward, settings.reward_seconds)))
         problems, held_out = world.on_each(lambda: open_splits(settings, reward))
         is_mended = reward and world.on_main(lambda: stored_settings(settings).get("--reward") == FAILED)
-        rates = with_given(RATES, settings)
+        lrs = with_given(LEARNING_RATES, settings)
 
         stored = {flag(name): value for name, value in asdict(lrs).items()} | {
             **{flag(name): getattr(settings, name) for name in SAMPLING},

@@ -24,7 +24,7 @@ from nanochat.runtime.files import fingerprint, remove
 from nanochat.runtime.saves import latest_save, read_save
 from nanochat.runtime.settings import flag
 from nanochat.tokenizer.chat import Conversation
-from nanochat.train.groups import Rates, parameter_groups
+from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.hyperparams import with_given
 from nanochat.train.run import (
     TrainingResult,
