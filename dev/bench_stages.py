@@ -73,8 +73,8 @@ class Bench:
     def prepare(self) -> None:
         """Both sides get the same text, tokenizer and weights."""
         with redirect_stdout(sys.stderr):
-            for words in (["data", "--source", str(self.text)], ["tokenizer", "--vocab-size=8192"]):
-                run_verb(words[0], [*words[1:], f"--dir={self.folder}"])
+            run_verb("data", ["--source", str(self.text), f"--dir={self.folder}"])
+            run_verb("tokenizer", ["--vocab-size=8192", "--split=record", f"--dir={self.folder}"])
             run_verb("pack", ["--max-seq-len=512", "--crop", f"--dir={self.folder}"])
         self.tokenizer = Tokenizer.load(self.folder / "tokenizer")
         home = self.folder / "peer"

@@ -7,6 +7,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export NANOCHAT_DIR=${NANOCHAT_DIR:-out}
 : "${RECIPE:=d22}" "${SOURCE:=climbmix}" "${SHARDS:=}" "${SEQ_LEN:=2048}"
 : "${VOCAB_SIZE:=$([ "$RECIPE" = d24 ] && echo 32768 || echo 49152)}"
+: "${SPLIT:=$(case ${ARCHITECTURE:-} in qwen3 | llama) echo qwen35 ;; *) echo record ;; esac)}" # GGUF needs qwen35
 : "${DEVICE_TYPE:=cuda}" "${RANKS:=gpu}" "${PRETRAIN_FLAGS:=}" "${EVAL_FLAGS:=}" "${SFT_FLAGS:=}" "${SFT_DATA:=}"
 base=$NANOCHAT_DIR/base sft=$NANOCHAT_DIR/sft
 device=(--device-type "$DEVICE_TYPE")
@@ -48,7 +49,7 @@ on_all_ranks() { stage $(command -v setsid) torchrun --standalone --nproc-per-no
 # Everything is downloaded before the GPUs start, while the tokenizer and the packer work on what has come.
 nanochat data --source "${sources[@]}" ${MIX:+--mix $MIX} "${shards[@]}" & the_text=$!
 nanochat fetch "${core[@]}" "${conversations[@]}" "${device[@]}" & the_rest=$!
-stage nanochat tokenizer --vocab-size "$VOCAB_SIZE" --wait
+stage nanochat tokenizer --vocab-size "$VOCAB_SIZE" --split "$SPLIT" --wait
 stage nanochat pack --max-seq-len "$SEQ_LEN" --crop --wait
 wait $the_text
 wait $the_rest

@@ -6,14 +6,14 @@ if nvidia-smi -L >/dev/null 2>&1 || rocminfo >/dev/null 2>&1; then : "${SIZE:=no
 case $SIZE in
   node) # the speedrun's workspace and rows, so that they are downloaded and packed once
     : "${NANOCHAT_DIR:=out}" "${SOURCE:=climbmix}" "${VOCAB_SIZE:=49152}" "${SEQ_LEN:=2048}" "${RANKS:=gpu}"
-    crop=--crop flags=""
+    split=--split=record crop=--crop flags=""
     if [ "$RANKS" = gpu ] && ! nvidia-smi -L >/dev/null 2>&1 && ! rocminfo >/dev/null 2>&1; then
       echo "SIZE=node needs GPUs, and this machine has none. Try SIZE=laptop." >&2
       exit 2
     fi ;;
   laptop) # a tiny vocabulary, or the head would be most of each model; and compiling would outlast these runs
     : "${NANOCHAT_DIR:=out/laptop}" "${SOURCE:=builtin}" "${VOCAB_SIZE:=512}" "${SEQ_LEN:=64}" "${RANKS:=1}"
-    crop="" flags="--head-dim 16 --total-batch-size 1024 --eval-tokens 131072 --no-compile" ;;
+    split="" crop="" flags="--head-dim 16 --total-batch-size 1024 --eval-tokens 131072 --no-compile" ;;
   *) echo "SIZE must be node or laptop, not $SIZE." >&2; exit 2 ;;
 esac
 : "${SHARDS:=}" "${PRETRAIN_FLAGS:=}"
@@ -28,7 +28,7 @@ trap 'exit 3' TERM INT HUP
 stage() { "$@" & wait $!; }
 
 nanochat data --source "$SOURCE" ${SHARDS:+--shards "$SHARDS"} & text=$!
-stage nanochat tokenizer --vocab-size "$VOCAB_SIZE" --wait
+stage nanochat tokenizer --vocab-size "$VOCAB_SIZE" $split --wait
 stage nanochat pack --max-seq-len "$SEQ_LEN" $crop --wait
 wait $text
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nanochat.data.corpus import Corpus, read_documents, source_of
 from nanochat.data.mixture import truncate
-from nanochat.data.packed import PackedCorpus
+from nanochat.data.packed import PackedCorpus, workspace_tokenizer
 from nanochat.data.parquet import count_rows, text_bytes
 from nanochat.runtime.console import print_stream, printable, say, size
 from nanochat.runtime.errors import require
@@ -34,8 +34,8 @@ def main(settings: InspectSettings) -> None:
     require_positive(settings, "samples", or_zero=True)
     if settings.data:
         return show_conversations(settings)
-    folder = settings.model or settings.dir / "tokenizer"
-    has_tokenizer = settings.model or OutputDir(folder, "tokenizer").finished
+    folder = settings.model or workspace_tokenizer(settings.dir)
+    has_tokenizer = folder != settings.dir / "tokenizer" or OutputDir(folder, "tokenizer").finished
     tokenizer = Tokenizer.load(folder, "Give --model a model folder.") if has_tokenizer else None
     show_sources(Corpus.open(settings.dir), tokenizer, settings.samples)
     if tokenizer and not settings.model and OutputDir(settings.dir / "rows", "rows").finished:

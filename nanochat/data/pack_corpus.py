@@ -18,13 +18,14 @@ from nanochat.data.corpus import Corpus, read_documents
 from nanochat.data.rows import row_dtype, write_rows
 from nanochat.runtime.console import progress, say
 from nanochat.runtime.errors import RunError, require
-from nanochat.runtime.files import read_record, require_space, write_record
+from nanochat.runtime.files import atomic, read_record, require_space, write_record
 from nanochat.runtime.output_dir import OutputDir
 from nanochat.runtime.settings import StageSettings
 from nanochat.tokenizer.bpe import Tokenizer
 
 WORTH_PROCESSES = 4_000_000  # bytes of corpus
 MOST_WORKERS = 48
+BORROWED = "tokenizer"  # inside the rows' folder: a copy of one that is not the workspace's own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +100,12 @@ def pack_corpus(
         "corpus": corpus.fingerprint,
     }
     with stage.claim(settings, overwrite):
+        if tokenizer_folder != folder.with_name("tokenizer"):  # the rows must outlive the model that lent it
+            tokenizer_folder = folder / BORROWED
+            if not tokenizer_folder.exists():
+                with atomic(tokenizer_folder) as partial:
+                    partial.mkdir()
+                    tokenizer.save(partial)
         if stage.finished:
             say(f"{folder} is finished already.")
             return None

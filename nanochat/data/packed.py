@@ -5,11 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanochat.data.corpus import source_of
+from nanochat.data.pack_corpus import BORROWED
 from nanochat.data.rows import SHUFFLE_SPAN, Rows
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import fingerprint
 from nanochat.runtime.output_dir import OutputDir
 from nanochat.tokenizer.bpe import Tokenizer
+
+
+def workspace_tokenizer(workspace: Path) -> Path:
+    """The folder of the one that `pack --tokenizer` borrowed, or else of the workspace's own."""
+    borrowed = workspace / "rows" / BORROWED
+    return borrowed if borrowed.exists() else workspace / "tokenizer"
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import tiktoken
 
 from nanochat.data.corpus import Corpus, Split, read_documents
 from nanochat.runtime.console import progress, say
 from nanochat.runtime.errors import require
-from nanochat.runtime.output_dir import OutputDir
+from nanochat.runtime.output_dir import CONFIG, OutputDir
 from nanochat.runtime.settings import StageSettings
-from nanochat.tokenizer.bpe import SMALLEST_VOCABULARY, Tokenizer, safe_pieces
+from nanochat.tokenizer.bpe import DEFAULT_SPLIT, SMALLEST_VOCABULARY, Tokenizer, safe_pieces
 
 TRAINING_CHARACTERS = 2_000_000_000
 WEB_DOCUMENT_CHARACTERS = 10_000  # so that a few huge pages cannot shape the vocabulary
@@ -25,6 +25,9 @@ GPT2_SECONDS = 20  # the comparison is not worth a longer wait
 class TokenizerSettings(StageSettings):
     vocab_size: int = 32_768
     """How many tokens, the nine special ones among them."""
+    split: Literal["qwen35", "record"] | None = None
+    """How text is cut into words before merging. By default qwen35, which suits all scripts and llama.cpp;
+    record is the published recipes'. A tokenizer that was begun keeps its own."""
     wait: bool = False
     """Start on the first shards while a `data` command beside this one brings the rest."""
 
@@ -44,13 +47,15 @@ def train_tokenizer(settings: TokenizerSettings) -> dict[str, Compression]:
     """Fills `DIR/tokenizer`. Returns how well it compresses beside GPT-2's, or nothing if it was finished already."""
     settings.check()
     corpus = Corpus.open(settings.dir, settings.wait)
-    stage = OutputDir(settings.dir / "tokenizer", "tokenizer")
-    with stage.claim({"--vocab-size": settings.vocab_size, "corpus": corpus.fingerprint}, settings.overwrite):
+    stage = OutputDir(settings.dir / "tokenizer", "tokenizer", implied={"--split": "record"})
+    split = settings.split or split_as_begun(stage, settings.overwrite)
+    stored = {"--vocab-size": settings.vocab_size, "--split": split, "corpus": corpus.fingerprint}
+    with stage.claim(stored, settings.overwrite):
         if stage.finished:
             say(f"{stage.folder} is finished already.")
             return {}
         longest = WEB_DOCUMENT_CHARACTERS if corpus.from_web else None
-        tokenizer = Tokenizer.train(texts(corpus, "train", TRAINING_CHARACTERS, longest), settings.vocab_size)
+        tokenizer = Tokenizer.train(texts(corpus, "train", TRAINING_CHARACTERS, longest), settings.vocab_size, split)
         if tokenizer.vocab_size < settings.vocab_size:
             say(
                 f"--vocab-size {settings.vocab_size} is too large for this text: at {tokenizer.vocab_size} tokens "
@@ -62,6 +67,13 @@ def train_tokenizer(settings: TokenizerSettings) -> dict[str, Compression]:
         ratios = {name: each.bytes_per_token for name, each in measured.items()}
         stage.finish(vocab_size=tokenizer.vocab_size, bytes_per_token=ratios)
         return measured
+
+
+def split_as_begun(stage: OutputDir, overwrite: bool) -> str:
+    """A change of the default must not change what a repeated command makes."""
+    if overwrite or not (stage.folder / CONFIG).exists():
+        return DEFAULT_SPLIT
+    return (stage.implied | stage.settings("Add --overwrite to start afresh."))["--split"]
 
 
 def texts(corpus: Corpus, split: Split, characters: int, longest: int | None = None) -> Iterator[str]:

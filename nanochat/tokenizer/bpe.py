@@ -16,12 +16,21 @@ import tiktoken
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import fingerprint, read_record, write_record
 
-# Merges never cross these cuts. GPT-4's pattern, but with digits in twos: small vocabularies can't spare
-# a thousand tokens for numbers.
-SPLIT_PATTERN = (
-    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}"
-    r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
-)
+# Text is first cut into words, numbers, punctuation and spaces, and merges never cross these cuts.
+SPLIT_PATTERNS = {
+    # Qwen 3.5's, which llama.cpp knows by this name. A word includes its combining marks (\p{M}), such as
+    # the vowel signs of Hindi, and each digit stands alone.
+    "qwen35": (
+        r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+        r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+    # That of the runs which beat GPT-2: GPT-4's, with digits in twos.
+    "record": (
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}"
+        r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+    ),
+}
+DEFAULT_SPLIT = "qwen35"
 SPECIAL_TOKENS = (
     "<|bos|>",
     "<|user_start|>",
@@ -39,7 +48,7 @@ LONGEST_BLANK = 100_000
 
 
 class Tokenizer:
-    def __init__(self, tokens: Sequence[bytes], pattern: str = SPLIT_PATTERN) -> None:
+    def __init__(self, tokens: Sequence[bytes], pattern: str = SPLIT_PATTERNS[DEFAULT_SPLIT]) -> None:
         self.tokens = list(tokens)  # the ordinary ones; the special tokens take the ids after them
         self.pattern = pattern
         self.vocab_size = len(tokens) + len(SPECIAL_TOKENS)
@@ -54,16 +63,16 @@ class Tokenizer:
         )
 
     @classmethod
-    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+    def train(cls, texts: Iterable[str], vocab_size: int, split: str = DEFAULT_SPLIT) -> "Tokenizer":
         """The result is smaller than `vocab_size` if the text runs out of pairs to merge."""
         import rustbpe
 
         trainer = rustbpe.Tokenizer()
-        ordinary = vocab_size - len(SPECIAL_TOKENS)
+        ordinary, pattern = vocab_size - len(SPECIAL_TOKENS), SPLIT_PATTERNS[split]
         pieces = (piece for text in texts for piece in safe_pieces(text))
-        trainer.train_from_iterator(pieces, ordinary, buffer_size=512, pattern=SPLIT_PATTERN)
+        trainer.train_from_iterator(pieces, ordinary, buffer_size=512, pattern=pattern)
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
-        return cls(list(dict.fromkeys(bytes(token) for token, _ in ranked)))
+        return cls(list(dict.fromkeys(bytes(token) for token, _ in ranked)), pattern)
 
     def encode(self, text: str) -> list[int]:
         """Text that spells a special token stays ordinary text, so a user cannot forge a turn."""

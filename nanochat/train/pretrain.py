@@ -15,7 +15,7 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.corpus import Corpus
 from nanochat.data.pack_corpus import pack_corpus
-from nanochat.data.packed import PackedCorpus
+from nanochat.data.packed import PackedCorpus, workspace_tokenizer
 from nanochat.evals.bpb import bits_per_byte, validate_sources
 from nanochat.evals.bundle import Bundle, open_bundle
 from nanochat.evals.choice import choose_scorer
@@ -99,8 +99,11 @@ def prepare(settings: PretrainSettings, world: World, dtype: torch.dtype) -> Set
 def open_rows(settings: PretrainSettings, start: ModelFolder | None, world: World) -> tuple[Tokenizer, PackedCorpus]:
     workspace, name = settings.dir, "rows"
     if start is None:
-        folder = workspace / "tokenizer"
-        remedy = f"Run `nanochat data`, `nanochat tokenizer` and `nanochat pack` with --dir {workspace} first."
+        folder = workspace_tokenizer(workspace)
+        remedy = (
+            f"Run `nanochat data`, `nanochat tokenizer` and `nanochat pack` with --dir {workspace} first. "
+            "To borrow a model's tokenizer, run `nanochat pack --tokenizer MODEL` in place of the last two."
+        )
         tokenizer = world.on_each(lambda: Tokenizer.load(folder, remedy))
     else:
         folder, tokenizer = start.path, start.tokenizer

@@ -31,9 +31,16 @@ def test_the_special_tokens_take_the_last_ids_in_order():
         assert getattr(TOKENIZER, name) == token and TOKENIZER.decode([token]) == f"<|{name}|>"
 
 
-def test_digits_come_in_twos():
-    tokenizer = Tokenizer.train(TEXT, 1000)
-    assert [tokenizer.decode([token]) for token in tokenizer.encode("12345")] == ["12", "34", "5"]
+@pytest.mark.parametrize(("split", "pieces"), [("qwen35", list("12345")), ("record", ["12", "34", "5"])])
+def test_how_digits_are_cut(split, pieces):
+    tokenizer = Tokenizer.train(TEXT, 1000, split)
+    assert [tokenizer.decode([token]) for token in tokenizer.encode("12345")] == pieces
+
+
+@pytest.mark.parametrize("word", [" हिन्दी", " தமிழ்", " cafe\u0301s"])
+def test_a_word_with_combining_marks_can_become_one_token(word):
+    assert len(Tokenizer.train([word * 9], 1000).encode(word)) == 1
+    assert len(Tokenizer.train([word * 9], 1000, "record").encode(word)) > 1
 
 
 def test_millions_of_spaces_do_not_overflow_the_regex():
