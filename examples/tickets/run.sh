@@ -13,12 +13,12 @@ score() { nanochat eval --model "$1" --suite chat --tasks "$out/test.csv" --json
 python "$here/make_data.py" "$out"
 score "$start" before
 
-# SFT shows what a reply looks like. It is kept short, so that RL has something left to do.
-nanochat sft --model "$start" --data "$out/train.csv" --val 0.1 \
-  --num-iterations 12 --total-batch-size 1024 --eval-every 4 --no-compile
+# SFT shows what a reply looks like. It takes only 4% of the tickets, so that RL has something left to teach.
+nanochat sft --model "$start" --data "$out/train.csv:0.04" --val 0.1 \
+  --num-iterations 8 --total-batch-size 512 --eval-every 4 --no-compile
 score "$out/sft/model" after_sft
 
 # RL is told only what each of the model's own replies earned.
 nanochat rl --model "$out/sft/model" --task "$out/train.csv" --val 0.1 --reward "$here/reward.py:route" \
-  --num-iterations 20 --num-samples 8 --max-tokens 8
+  --num-iterations 45 --num-samples 8 --max-tokens 8 --matrix-lr 0.04
 score "$out/rl/model" after_rl

@@ -139,7 +139,9 @@ def messages_in(record: Fields, fields: Fields, notices: Notices, needs_answer: 
         choices = fields.pop("choices")
         messages[-1]["content"] = ask(text_of(messages[-1]), options_of(choices))
         answer = right_letter(answer, choices) if str(answer).strip() else ""
-    if isinstance(answer, list) or (is_listed and holds_messages(answer)):
+    if (isinstance(answer, list) and not any(isinstance(item, str) for item in answer)) or (
+        is_listed and isinstance(answer, str) and holds_messages(answer)
+    ):
         return messages + messages_of(answer, "the answer", notices)
     return [*messages, {"role": "assistant", "content": as_text(answer, "the answer")}]
 

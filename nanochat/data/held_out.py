@@ -14,7 +14,7 @@ from nanochat.runtime.errors import require
 from nanochat.tokenizer.chat import Conversation, text_of
 
 Item = TypeVar("Item")
-DEFAULT_SHARE = 0.1
+DEFAULT_SHARE, DEFAULT_MOST = 0.1, 1000
 
 
 def prompt_hash(conversation: Conversation) -> int:
@@ -58,7 +58,7 @@ def split(
     if val is None and len(set(map(hashed, items))) * DEFAULT_SHARE < 1:
         say("There are too few prompts to hold some out. For a score, give others with --val FILE.")
         return items, []
-    below = 0 if val == 0 else cutoff(map(hashed, items), val or DEFAULT_SHARE)
+    below = 0 if val == 0 else cutoff(map(hashed, items), val or min(DEFAULT_SHARE, DEFAULT_MOST / len(items)))
     return [item for item in items if hashed(item) >= below], sorted(
         (i for i in items if hashed(i) < below), key=hashed
     )

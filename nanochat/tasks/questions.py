@@ -49,12 +49,13 @@ def problem_of(record: Fields, reward: RewardFunction | None, notices: Notices) 
     if reward:  # its answer may be any value, such as a list of tests
         fields = {key: value for key, value in fields.items() if key not in ANSWERS or type(value) in (str, int, float)}
     turns = in_turns(messages_in(record, fields, notices, needs_answer=not reward), notices)
-    answer = said(parts_of(turns.pop())) if turns[-1]["role"] == "assistant" else ""
+    last = parts_of(turns.pop()) if turns[-1]["role"] == "assistant" else []
+    answer = said(last)
     if not turns or turns[-1]["role"] != "user" or not text_of(turns[-1]).strip():
         skipped = "the question is blank"
     elif not reward and not answer.strip():
         skipped = "the answer is blank, and there is no --reward"
-    elif not reward and is_unwanted(fields, notices):
+    elif not reward and (is_unwanted(fields, notices) or not any(part.get("learned", True) for part in last)):
         skipped = "they are marked as not to be learned"
     else:
         letters = LETTERS[: len(options_of(choices))] if choices else ""

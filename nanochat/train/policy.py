@@ -10,6 +10,7 @@ Shapes: B rollouts, T time, M sampled tokens.
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -57,6 +58,11 @@ def policy_loss(model: GPT, scored: Sequence[ScoredRollout], kernels: Kernels, w
     return (advantages[sampled] * F.cross_entropy(logits, tokens[:, 1:][sampled], reduction="none")).sum()
 
 
+@lru_cache(maxsize=2)
+def epoch_order(count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"{seed}/epoch {epoch}").sample(range(count), count)
+
+
 @dataclass(frozen=True)
 class RolloutBatch:
     scored: list[ScoredRollout]  # this rank's; the rest is counted over all ranks
@@ -89,7 +95,7 @@ class RLSteps:
         """With a seed for each, so that a rollout is the same on whichever rank it falls."""
         count, chosen = len(self.problems), []
         for place in range(step * self.questions, (step + 1) * self.questions):
-            order = random.Random(f"{self.seed}/epoch {place // count}").sample(range(count), count)
+            order = epoch_order(count, self.seed, place // count)
             chosen.append((self.problems[order[place % count]], f"{self.seed}/{place}"))
         return chosen
 

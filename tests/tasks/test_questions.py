@@ -66,6 +66,7 @@ def test_the_right_option_is_named_by_text_letter_or_index(tmp_path, answer):
         ({"choices": ["x", "y"], "answer": 2}, "not one of the `choices`"),
         ({"choices": ["x"], "answer": "x"}, "from 2 to 26"),
         ({"choices": "x; y", "answer": "x"}, "must be a list"),
+        ({"answer": ["x", "y"]}, "the answer is not text"),
         ({"solution": "x"}, "`answer`"),
     ],
 )
@@ -82,6 +83,13 @@ def test_a_table_gives_the_same_problems_and_blanks_are_counted(tmp_path, capsys
     assert (first.answer, second.answer, second.letters) == ("7", "B", "AB")
     said = capsys.readouterr().err
     assert "the answer is blank, and there is no --reward: 1" in said and "the question is blank: 1" in said
+
+
+def test_a_conversation_ends_with_its_answer_unless_that_is_marked_as_bad(tmp_path, capsys):
+    earlier = [*exchange("Q", "A"), {"role": "user", "content": "R"}]
+    records = [{"messages": [*earlier, {"role": "assistant", "content": "B", "weight": weight}]} for weight in (0, 1)]
+    [problem] = problems(tmp_path, *records)
+    assert (problem.prompt, problem.answer) == (earlier, "B") and "not to be learned: 1" in capsys.readouterr().err
 
 
 def test_a_share_is_held_out_by_prompt_whatever_the_order():

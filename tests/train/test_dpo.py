@@ -4,15 +4,16 @@ import pytest
 import torch
 
 import nanochat
+from nanochat.checkpoint import ModelFolder
 from nanochat.data.preferences import read_preferences
 from nanochat.runtime.errors import Stopped, UserError
 from nanochat.train.dpo import tokenized
-from nanochat.train.preference import PADDING, dpo_loss
+from nanochat.train.preference import PADDING, dpo_loss, log_odds
 from tests import helpers
 from tests.data.test_learned import TOKENIZER, reply, shown, user
 from tests.data.workspaces import json_lines, write_files
 from tests.helpers import in_process, metrics
-from tests.models import FAST, alone, random_model
+from tests.models import CPU, FAST, alone, random_model
 from tests.toy import distance, loss_gap, weights_bytes
 
 PAIRS = [{"prompt": f"Is {n} a number?", "chosen": "It is" + " so" * (n % 3), "rejected": "No"} for n in range(40)]
@@ -148,4 +149,9 @@ def test_trl_finds_the_same_loss_and_accuracy_on_the_same_pairs(workspace, tmp_p
     theirs = DPOTrainer(trained, start, config, train_dataset=data, processing_class=tokenizer).evaluate(data)
     for ours, key in ("val_loss", "loss"), ("val_margin", "rewards/margins"), ("val_accuracy", "rewards/accuracies"):
         assert metrics(workspace / "dpo", ours)[-1][1] == pytest.approx(theirs[f"eval_{key}"], abs=1e-4)
+    folders = [ModelFolder.open(workspace / name / "model") for name in ("base", "dpo")]
+    pairs = tokenized(list(read_preferences(tmp_path / "val.jsonl")), folders[0].tokenizer, 64, "--val")
+    start, trained = (folder.load(CPU, torch.float32) for folder in folders)
+    pairs = [pair._replace(start_log_odds=log_odds(start, [pair], FAST, alone()).item()) for pair in pairs]
+    assert dpo_loss(trained, pairs, FAST, alone(), 0.3).item() / 4 == pytest.approx(theirs["eval_loss"], abs=1e-4)
     assert 0 < theirs["eval_rewards/accuracies"] < 1 and abs(theirs["eval_loss"] - math.log(2)) > 0.01

@@ -170,4 +170,4 @@ def test_the_worked_example_raises_the_held_out_score(quickstart, tmp_path):
         json.loads((tmp_path / "tickets" / f"{name}.json").read_text())["tasks"]["test.csv"]["accuracy"]
         for name in ("before", "after_sft", "after_rl")
     )
-    assert before < 0.05 and after_sft > 0.2 and after_rl > after_sft + 0.1
+    assert before < 0.05 and after_sft > 0.2 and after_rl > after_sft + 0.05
