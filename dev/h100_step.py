@@ -36,8 +36,8 @@ from nanochat.kernels.flash import torch_flash_attention
 from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.kernels.fp8_delayed import FUSED
 from nanochat.kernels.fp8_scales import MEASURED_STEPS, DelayedScalingOptimizer
+from nanochat.model.architectures import build_model
 from nanochat.model.counts import count
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.runtime.world import World
 from nanochat.train.assembly import make_optimizer
@@ -172,7 +172,7 @@ def count_step(
         kernels = replace(kernels, fp8=DynamicScaling())
     with pretend_h100(), fake_world() as world:
         with world.device:
-            model = GPT(plan.model)
+            model = build_model(plan.model)
         groups = parameter_groups(model, LearningRates(), plan.horizon.batch_scale, plan.horizon.decay_scale)
         optimizer = make_optimizer(model, groups, world, torch.bfloat16, kernels, reduce_in_bf16)
         optimizer.compile = kernels.compile  # a failure must not pass in silence here

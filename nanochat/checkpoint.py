@@ -3,7 +3,7 @@
 It stands alone, so it can be copied anywhere and outlives a retrained tokenizer. Nothing in it is a pickle.
 """
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nanochat.model.architectures import build_model
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
 from nanochat.runtime.console import say
@@ -36,8 +37,8 @@ def save_model(
     with atomic(folder) as partial:
         tokenizer.save(partial)
         save_tensors({name: weight.contiguous() for name, weight in weights.items()}, partial / WEIGHTS)
-        name = fingerprint([asdict(config), tokenizer.fingerprint, file_sha256(partial / WEIGHTS)])
-        record = {"model": asdict(config), "fingerprint": name, "training": training}
+        name = fingerprint([config.stored(), tokenizer.fingerprint, file_sha256(partial / WEIGHTS)])
+        record = {"model": config.stored(), "fingerprint": name, "training": training}
         write_record(partial / "config.json", "model", record)
 
 
@@ -108,4 +109,4 @@ class ModelFolder:
 
     def _without_storage(self) -> GPT:
         with torch.device("meta"):
-            return GPT(self.config)
+            return build_model(self.config)

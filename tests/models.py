@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from nanochat.data.batches import Batch
+from nanochat.model.architectures import build_model
 from nanochat.model.attention import sdpa_attention
 from nanochat.model.config import ModelConfig
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.runtime.world import World
 
@@ -23,7 +23,7 @@ def random_model(depth=2, vocab_size=1000, context=16, aspect_ratio=16, head_dim
     config = ModelConfig.from_depth(
         depth, vocab_size=vocab_size, context=context, aspect_ratio=aspect_ratio, head_dim=head_dim, **options
     )
-    model, random = GPT(config).initialize(0), torch.Generator().manual_seed(1)
+    model, random = build_model(config).initialize(0), torch.Generator().manual_seed(1)
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.05 * torch.randn(weight.shape, generator=random)

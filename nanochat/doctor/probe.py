@@ -18,8 +18,8 @@ import torch
 
 from nanochat.doctor.facts import DONE, EXCHANGING, JOINING, MULTIPLYING, OPENING, Rank
 from nanochat.doctor.nvml import read_card
+from nanochat.model.architectures import build_model
 from nanochat.model.config import ModelConfig, round_up
-from nanochat.model.gpt import GPT
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import write_text
@@ -71,7 +71,7 @@ def step_buffers(config: ModelConfig, ranks: int) -> tuple[Buffers, Buffers]:
     """What a step hands to reduce-scatter and to all-gather, from the real optimizer on tensors without data."""
     world = World(torch.device("meta"), 0, ranks)
     with world.device:
-        model = GPT(config)
+        model = build_model(config)
     buckets = ShardedOptimizer(parameter_groups(model, LearningRates()), world, torch.bfloat16).buckets
     gradients = [(bucket.gradients.numel(), bucket.gradients.dtype) for bucket in buckets]
     return gradients, [(bucket.weights.numel(), bucket.weights.dtype) for bucket in buckets]

@@ -28,6 +28,17 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(dim=-1), v)
 
 
+def grouped(attention: Attention) -> Attention:
+    """For keys and values with fewer heads than the queries: each serves a group of neighbouring query heads."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        if (group := q.size(2) // k.size(2)) > 1:
+            k, v = (x[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
+        return attention(q, k, v, window)
+
+    return attend
+
+
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Runs everywhere. SDPA knows no window, and a mask would still pay for what it hides. So we cut time
     into blocks of one window, and show each block only its own keys and those of the block before."""

@@ -3,7 +3,7 @@
 Each row is one sequence with its own length. What lies past a row's length is stale and masked out, which
 makes padding and rewinding free. The twin is the model's forward pass over the whole sequence.
 
-Shapes: L layers, B rows, H heads, S capacity, D head size, T new tokens.
+Shapes: L layers, B rows, H key and value heads, G query heads to each, S capacity, D head size, T new tokens.
 """
 
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class KVCache:
     def empty(
         cls, config: ModelConfig, rows: int, capacity: int, device: torch.device, dtype: torch.dtype
     ) -> "KVCache":
-        shape = rows, config.heads, capacity, config.head_dim
+        shape = rows, config.kv_heads, capacity, config.head_dim
         # Zeros, not `empty`: a mask hides any number, but not a NaN.
         keys = [torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.depth)]
         values = [torch.zeros_like(layer) for layer in keys]
@@ -69,14 +69,17 @@ class KVCache:
         keys, values, T = self.keys[layer], self.values[layer], positions.size(1)
         shortest, end = self.bounds or (0, keys.size(2))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:  # (B, T, H, D)
+        def attend(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:  # (B, T, G·H or H, D)
             rows = torch.arange(len(q), device=q.device)[:, None]
             keys[rows, :, positions], values[rows, :, positions] = k, v
             if end == T:
                 return prefill(q, k, v, window)
             start = max(0, shortest - T - window)  # no row's window reaches further back
-            mask = visible(positions, torch.arange(start, end, device=q.device), window)[:, None]
+            # The queries that share a key go in as one longer row, so no key is copied: (B, H, G·T, D).
+            queries = q.transpose(1, 2).reshape(len(q), k.size(2), -1, q.size(3))
+            mask = visible(positions.tile(q.size(2) // k.size(2)), torch.arange(start, end, device=q.device), window)
             near_keys, near_values = keys[:, :, start:end], values[:, :, start:end]
-            return F.scaled_dot_product_attention(q.transpose(1, 2), near_keys, near_values, mask).transpose(1, 2)
+            attended = F.scaled_dot_product_attention(queries, near_keys, near_values, mask[:, None])
+            return attended.reshape(len(q), -1, T, q.size(3)).transpose(1, 2)
 
         return attend

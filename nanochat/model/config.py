@@ -1,11 +1,14 @@
 """The shape of a model. Depth is the one dial: width, heads and windows follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from nanochat.runtime.errors import require
 
 SMEAR_CHANNELS = 24  # the smear gate reads only this many channels
 VALUE_GATE_CHANNELS = 12  # and a value gate this many
+ARCHITECTURES = "gpt", "llama", "qwen2", "qwen3"  # the first is `gpt.py`, and the others are `llama.py`
+ALWAYS_STORED = "window_pattern", "norm_scales"
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -22,17 +25,41 @@ class ModelConfig:
     context: int  # T, the length of a training row. Longer inputs work: the windows just slide
     window_pattern: str = "SSSL"  # Short or Long attention, repeated over the layers
     norm_scales: bool = False  # a learned scale on the norms before each MLP and before the head
+    architecture: str = "gpt"
+    # Only `llama.py` reads the rest.
+    query_heads: int | None = None  # if they do not add up to the width
+    queries_per_key: int = 1  # query heads that share one head of keys and values
+    tied_embeddings: bool = False  # the embedding is also the head
+    norm_epsilon: float = 1e-6
+    rope_base: float = 100_000.0
+    rope_scaling: tuple[float, ...] = ()  # Llama 3's: factor, low and high frequency factors, the first context
 
     def __post_init__(self) -> None:
-        require(self.head_dim % 2 == 0, "--head-dim must be even: rotary positions turn channels in pairs.")
-        require(self.width % self.head_dim == 0, "The model's width must be a multiple of --head-dim.")
+        object.__setattr__(self, "rope_scaling", tuple(self.rope_scaling))  # JSON gives a list
         require(
-            self.width >= SMEAR_CHANNELS,
+            self.architecture in ARCHITECTURES,
+            f"This code does not know the architecture {self.architecture!r}. It has {', '.join(ARCHITECTURES)}.",
+        )
+        require(self.head_dim % 2 == 0, "--head-dim must be even: rotary positions turn channels in pairs.")
+        require(
+            self.query_heads or self.width % self.head_dim == 0, "The model's width must be a multiple of --head-dim."
+        )
+        require(
+            self.is_standard or self.width >= SMEAR_CHANNELS,
             f"The model is {self.width} wide and needs {SMEAR_CHANNELS}. Raise --aspect-ratio or --head-dim.",
         )
         require(
             self.window_pattern and set(self.window_pattern) <= set("SL"),
             f"--window-pattern takes the letters S and L, as in SSSL, not {self.window_pattern!r}.",
+        )
+        require(
+            not self.is_standard or "S" not in self.window_pattern,
+            f"--architecture {self.architecture} has no short windows. Leave out --window-pattern.",
+        )
+        require(self.is_standard or self.queries_per_key == 1, "--queries-per-key needs --architecture qwen3 or llama.")
+        require(
+            self.heads % self.queries_per_key == 0,
+            f"--queries-per-key must divide the model's {self.heads} heads, and {self.queries_per_key} does not.",
         )
 
     @classmethod
@@ -45,10 +72,16 @@ class ModelConfig:
         aspect_ratio: int = 64,
         head_dim: int = 128,
         mlp_width: int | None = None,
-        window_pattern: str = "SSSL",
+        window_pattern: str | None = None,
         norm_scales: bool = False,
+        architecture: str = "gpt",
+        queries_per_key: int | None = None,
     ) -> "ModelConfig":
         width = round_up(depth * aspect_ratio, head_dim)
+        if architecture != "gpt":
+            mlp_width = mlp_width or round_up(8 * width // 3, 64)  # three matrices for the price of two
+            queries_per_key = queries_per_key or (1 if width // head_dim % 2 else 2)
+            window_pattern, norm_scales = "L" if window_pattern is None else window_pattern, True
         return cls(
             vocab_size=vocab_size,
             depth=depth,
@@ -56,13 +89,29 @@ class ModelConfig:
             head_dim=head_dim,
             mlp_width=mlp_width or 4 * width,
             context=context,
-            window_pattern=window_pattern.upper(),
+            window_pattern="SSSL" if window_pattern is None else window_pattern.upper(),
             norm_scales=norm_scales,
+            architecture=architecture,
+            queries_per_key=queries_per_key or 1,
         )
+
+    def stored(self) -> dict[str, Any]:
+        """Without the settings at their defaults, so that adding one changes no model's fingerprint."""
+        unset = [each.name for each in fields(self) if getattr(self, each.name) == each.default]
+        return {name: value for name, value in asdict(self).items() if name in ALWAYS_STORED or name not in unset}
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether other runtimes know this architecture."""
+        return self.architecture != "gpt"
 
     @property
     def heads(self) -> int:
-        return self.width // self.head_dim
+        return self.query_heads or self.width // self.head_dim
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads // self.queries_per_key
 
     @property
     def padded_vocab_size(self) -> int:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from nanochat.model.architectures import build_model
 from nanochat.model.config import ModelConfig
-from nanochat.model.gpt import GPT
 from nanochat.model.layers import TABLES, Role, declared_parameters
 
 MULTIPLIED = (Role.MATRIX, Role.GATE, Role.HEAD)
@@ -39,7 +39,8 @@ class Counts:
     def attention_flops(self) -> int:
         """Of a token, in training: two products with each key that it sees, forward, and twice that going back."""
         config = self.config
-        return 12 * config.width * sum(min(config.window(layer), config.context) for layer in range(config.depth))
+        keys = sum(min(config.window(layer), config.context) for layer in range(config.depth))
+        return 12 * config.heads * config.head_dim * keys
 
     @property
     def flops_per_token(self) -> int:
@@ -51,5 +52,5 @@ class Counts:
 @functools.cache
 def count(config: ModelConfig) -> Counts:
     with torch.device("meta"):
-        declared = declared_parameters(GPT(config))
+        declared = declared_parameters(build_model(config))
         return Counts(config, tuple((declaration.role, tuple(weight.shape)) for _, weight, declaration in declared))

@@ -20,6 +20,7 @@ from nanochat.model.config import SMEAR_CHANNELS, VALUE_GATE_CHANNELS, ModelConf
 from nanochat.model.kernels import PLAIN, Kernels
 from nanochat.model.layers import Linear, Module, Role, Rope, constant, fan_in, normal, parameter, rms, rotate, uniform
 from nanochat.model.loss import capped, head_loss
+from nanochat.model.transformer import Transformer
 
 QK_GAIN = 1.2  # sharpens attention a little, since the norms fix the size of queries and keys
 
@@ -94,7 +95,7 @@ class Block(Module):
         return self.down(F.relu(self.up(x, kernels)).square(), kernels)
 
 
-class GPT(Module):
+class GPT(Transformer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, C, V = config, config.width, config.padded_vocab_size
@@ -107,23 +108,6 @@ class GPT(Module):
         self.backout_weight = parameter(role=Role.MIXING if config.depth > 2 else Role.FIXED, init=constant(0.2))
         self.norm_scale = norm_scale(config)
         self.head = Linear(C, V, normal(0.001), Role.HEAD, after_norm=True)
-
-    def initialize(self, seed: int) -> "GPT":
-        layers.initialize(self, torch.Generator(self.device).manual_seed(seed))
-        return self
-
-    @property
-    def device(self) -> torch.device:
-        return self.embedding.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the activations, tables and matrices. Scalars and vectors always stay in fp32."""
-        return self.embedding.dtype
-
-    def forward(self, tokens: Tensor, kernels: Kernels = PLAIN, cache: KVCache | None = None) -> Tensor:
-        """(B, T) tokens -> (B, T, V) logits for the token after each."""
-        return self.logits(self.hidden(tokens, kernels, cache), kernels)
 
     def hidden(self, tokens: Tensor, kernels: Kernels = PLAIN, cache: KVCache | None = None) -> Tensor:
         """(B, T) tokens -> (B, T, C), all but the head. With a cache, the tokens continue its rows."""

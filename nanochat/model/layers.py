@@ -136,15 +136,18 @@ class HandOn(torch.autograd.Function):
         return gradient
 
 
-def rms(x: Tensor, scale: Tensor | None = None) -> Tensor:
-    x = F.rms_norm(x, (x.size(-1),), eps=RMS_EPSILON)
+def rms(x: Tensor, scale: Tensor | None = None, epsilon: float = RMS_EPSILON) -> Tensor:
+    x = F.rms_norm(x, (x.size(-1),), eps=epsilon)
     return x if scale is None else x * scale.to(x.dtype)
+
+
+def rope_frequencies(head_dim: int, device: torch.device, base: float = 100_000) -> Tensor:
+    return 1 / torch.pow(base, torch.arange(0, head_dim, 2, device=device) / head_dim)
 
 
 def rope_angles(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Rope:
     """Rotary positions: each pair of channels rotates at its own frequency, so q·k depends only on their distance."""
-    frequencies = 1 / torch.pow(100_000, torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
-    angles = positions[:, :, None, None] * frequencies
+    angles = positions[:, :, None, None] * rope_frequencies(head_dim, positions.device)
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 

@@ -23,8 +23,8 @@ from nanochat.evals.core import evaluate_core
 from nanochat.inference.dialogue import readable
 from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
+from nanochat.model.architectures import build_model
 from nanochat.model.counts import count
-from nanochat.model.gpt import GPT
 from nanochat.runtime.console import printable, say
 from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.output_dir import OutputDir
@@ -172,7 +172,7 @@ def find_bundle(settings: PretrainSettings, world: World) -> Bundle | None:
 def build(setup: Setup, world: World) -> tuple[Trainer, SupervisedSteps]:
     settings, start, plan, horizon = setup.settings, setup.start, setup.plan, setup.plan.horizon
     with world.device:
-        model = start.load(world.device, torch.float32) if start else GPT(plan.model).initialize(settings.seed)
+        model = start.load(world.device, torch.float32) if start else build_model(plan.model).initialize(settings.seed)
     say(
         f"Depth {plan.model.depth}, width {plan.model.width}: "
         f"{sum(weight.numel() for weight in model.parameters()):,} parameters, "

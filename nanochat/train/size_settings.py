@@ -17,16 +17,20 @@ class ShapeSettings:
 
     depth: int | None = None
     """Layers: the one dial. Width, batch, run length and learning rates follow from it. 20."""
+    architecture: Literal["gpt", "qwen3", "llama"] | None = None
+    """gpt, the default, learns fastest. qwen3 and llama also run in llama.cpp, Ollama and vLLM. See docs/models.md."""
     aspect_ratio: int | None = None
     """Width for each layer of depth: 64."""
     head_dim: int | None = None
     """The size of an attention head: 128."""
     mlp_width: int | None = None
-    """The MLP's hidden width: four times the model's."""
+    """The MLP's hidden width: four times the model's, or 8/3 for the gated MLP of qwen3 and llama."""
     window_pattern: str | None = None
     """Short or Long attention, repeated over the layers: SSSL."""
     norm_scales: bool = False
     """Learn a scale for the norms before each MLP and the head."""
+    queries_per_key: int | None = None
+    """Query heads that share their keys and values, in qwen3 and llama: 2, or 1 if the number of heads is odd."""
 
 
 SHAPE_FLAGS = tuple(field.name for field in fields(ShapeSettings))
@@ -59,7 +63,7 @@ class SizeSettings(ShapeSettings):
                 wanted.pop("num_iterations", None)
             left_out = (name for name in wanted if getattr(settings, name) is None or getattr(settings, name) is False)
             settings = replace(settings, **{name: wanted[name] for name in left_out})
-        require_positive(settings, "depth", "aspect_ratio", "head_dim", "mlp_width", *DERIVED_FLAGS)
+        require_positive(settings, "depth", "aspect_ratio", "head_dim", "mlp_width", "queries_per_key", *DERIVED_FLAGS)
         return replace(settings, fp8=settings.fp8 and not settings.no_fp8)
 
     def model_config(self, vocab_size: int, context: int) -> ModelConfig:

@@ -53,7 +53,7 @@ def validate(model: GPT, kernels: Kernels = KERNELS, tokens: int = 8192) -> floa
 
 def shape(depth: int, width: int) -> ModelConfig:
     sizes = {"vocab_size": TOKENIZER.vocab_size, "context": packed().train.context, "mlp_width": 4 * width}
-    return ModelConfig(depth=depth, width=width, head_dim=8, **sizes, window_pattern="L", norm_scales=False)
+    return ModelConfig(depth=depth, width=width, head_dim=8, **sizes, window_pattern="L", norm_scales=False)  # type: ignore[arg-type]
 
 
 def train_briefly(config: ModelConfig, steps: int) -> GPT:

@@ -1,0 +1,55 @@
+"""The standard architectures against their plain twins. tests/export/test_import.py compares them with transformers."""
+
+import pytest
+import torch
+
+from nanochat.model.cache import KVCache
+from nanochat.model.config import ModelConfig
+from nanochat.model.kernels import PLAIN
+from nanochat.runtime.errors import UserError
+from tests.models import CPU, FAST, random_model, relative_error
+
+TOKENS = torch.randint(1000, (3, 17), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_the_cache_gives_the_logits_of_a_plain_pass(architecture):
+    model = random_model(aspect_ratio=48, architecture=architecture, queries_per_key=3)
+    cache = KVCache.empty(model.config, 3, 17, CPU, torch.float32)
+    with torch.no_grad():
+        pieces = [model(piece, FAST, cache) for piece in TOKENS.split([5, 7, 1, 4], dim=1)]
+        assert relative_error(torch.cat(pieces, dim=1), model(TOKENS)) < 1e-5
+    assert cache.keys[0].size(1) == 2
+
+
+def test_the_chunked_loss_is_the_cross_entropy_of_logits_far_past_the_cap():
+    model = random_model(architecture="qwen3")
+    model.head.weight.data *= 100
+    logits = model(TOKENS[:, :-1])
+    assert logits.max() > 90  # e^90 overflows fp32
+    truth = torch.nn.functional.cross_entropy(logits.flatten(0, 1), TOKENS[:, 1:].flatten(), reduction="sum")
+    wanted = torch.autograd.grad(truth, list(model.parameters()))
+    for kernels in (PLAIN, FAST):
+        loss = model.loss(TOKENS[:, :-1], TOKENS[:, 1:], kernels)
+        assert relative_error(loss.detach(), truth.detach()) < 1e-5
+        for got, gradient in zip(torch.autograd.grad(loss, list(model.parameters())), wanted, strict=True):
+            assert relative_error(got, gradient) < 1e-4
+
+
+def test_the_default_architecture_is_stored_as_the_first_release_stored_it():
+    first = ["vocab_size", "depth", "width", "head_dim", "mlp_width", "context", "window_pattern", "norm_scales"]
+    assert list(ModelConfig.from_depth(4, vocab_size=512).stored()) == first
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"architecture": "qwen3", "window_pattern": "SL"}, "Leave out --window-pattern"),
+        ({"architecture": "llama", "queries_per_key": 3}, "must divide the model's 2 heads"),
+        ({"queries_per_key": 2}, "needs --architecture"),
+        ({"architecture": "mamba"}, "does not know the architecture 'mamba'"),
+    ],
+)
+def test_a_shape_that_an_architecture_lacks_is_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        ModelConfig.from_depth(4, vocab_size=512, **options)
