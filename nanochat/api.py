@@ -26,6 +26,7 @@ from nanochat.inference.engine import Engine
 from nanochat.inference.load import load_for_inference
 from nanochat.inference.reply import Request
 from nanochat.inference.settings import MOST_TOKENS
+from nanochat.remote.command import mirrored
 from nanochat.runtime.command_log import logged
 from nanochat.runtime.errors import RunError, Stopped, UserError, require
 from nanochat.runtime.hardware import choose_device, choose_dtype
@@ -236,4 +237,4 @@ def _logged(verb: str, settings: Any, keywords: dict[str, Any]) -> AbstractConte
         value = getattr(settings, name)
         if value is not None and value is not False:
             flags += [flag(name), *map(str, () if value is True else value if isinstance(value, tuple) else [value])]
-    return logged(verb, flags, settings, time.time())
+    return mirrored(verb, settings, logged(verb, flags, settings, time.time()))

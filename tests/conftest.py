@@ -13,6 +13,7 @@ from tests.helpers import ROOT, in_process, shared
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 os.environ.pop("NANOCHAT_DIR", None)
+os.environ.pop("NANOCHAT_REMOTE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import psutil
 from safetensors.torch import load_file
 
+from nanochat.train.supervised import SupervisedSteps
 from tests.helpers import metrics
 
 QUIET = ["--no-compile", "--core-metric-every", -1, "--sample-every", -1, "--eval-tokens", 1024]
@@ -64,3 +65,28 @@ def wait_for_step(run, step, process):
     while not (file.exists() and file.read_text().count('"loss"') >= step):
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def before_step(monkeypatch, step, action):
+    """Do something once, as the update after `step` others begins."""
+    original, pending = SupervisedSteps.batch_at, [action]
+
+    def batch_at(self, now):
+        if now == step and pending:
+            pending.pop()()
+        return original(self, now)
+
+    monkeypatch.setattr(SupervisedSteps, "batch_at", batch_at)
+
+
+def saves(run):
+    return sorted(path.name for path in (run / "state").iterdir())
+
+
+def invert(file):
+    """Damage that keeps the length: one bit in each of 64 bytes."""
+    data = bytearray(file.read_bytes())
+    for place in range(len(data) // 2, len(data) // 2 + 64):
+        data[place] ^= 1
+    file.unlink()  # it may be a hard link
+    file.write_bytes(data)

@@ -2,13 +2,28 @@
 
 import os
 import sys
+import time
+from contextlib import suppress
 
 from nanochat.cli.verbs import VERBS, run_verb, usage
 from nanochat.runtime.console import printable
 from nanochat.runtime.errors import RunError
 
+ECHO_SECONDS = 2
+
 
 def main(arguments: list[str] | None = None) -> None:
+    try:
+        run(arguments)
+    except SystemExit as end:
+        # torchrun exits with 1 whatever its ranks did. The first rank to end leaves the cause for a script.
+        if end.code and (path := os.environ.get("NANOCHAT_EXIT_FILE")):
+            with suppress(OSError), open(path, "x") as file:
+                print(end.code, file=file)
+        raise
+
+
+def run(arguments: list[str] | None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if "--" in arguments[:2]:  # it hides our flags from torchrun, which may pass it on
         arguments.remove("--")
@@ -26,6 +41,10 @@ def main(arguments: list[str] | None = None) -> None:
     except RunError as error:
         if not error.echo:
             print(printable(f"{error.label}: {error}"), file=sys.stderr)
+        elif (
+            os.environ.get("GROUP_RANK") == "0"
+        ):  # once one rank has ended, torchrun kills the others, and rank 0 has its records to close
+            time.sleep(ECHO_SECONDS)
         sys.exit(error.exit_code)
     except BrokenPipeError:  # `nanochat generate | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat.runtime.settings import DeviceSettings, WorkspaceSettings
+from nanochat.runtime.settings import DeviceSettings, RemoteSettings
 from nanochat.train.settings import SourceSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class FetchSettings(WorkspaceSettings, SourceSettings, DeviceSettings):
+class FetchSettings(RemoteSettings, SourceSettings, DeviceSettings):
     bundle: Path | None = None
     """Check this folder of CORE's data, and do not download it."""
 

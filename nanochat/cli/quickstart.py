@@ -32,7 +32,8 @@ def main(settings: QuickstartSettings) -> None:
         say(f"\n$ nanochat {shlex.join(words)}")
         run_verb(verb, words[1:])
 
-    stage = ["--dir", settings.dir, *["--overwrite"] * settings.overwrite]
+    workspace = ["--dir", settings.dir, *["--remote", settings.remote] * bool(settings.remote)]
+    stage = [*workspace, *["--overwrite"] * settings.overwrite]
     device = [f"{flag(name)}={getattr(settings, name)}" for name in ("device_type", "dtype") if getattr(settings, name)]
     column = [f"--text-column={settings.text_column}"] if settings.text_column else []
     base, chat_model = settings.dir / "base", settings.dir / "sft" / "model"
@@ -44,7 +45,7 @@ def main(settings: QuickstartSettings) -> None:
     nanochat("sft", *stage, *device, "--model", base / "model", "--state", base / "state", *SFT.split())
     for question in QUESTIONS:
         nanochat("chat", *device, "--model", chat_model, "--temperature", 0, "--prompt", question)
-    nanochat("report", "--dir", settings.dir)
+    nanochat("report", *workspace)
     if sys.stdin.isatty() and sys.stdout.isatty():
         nanochat("chat", *device, "--model", chat_model)
     for verb, where in (("serve", "in a browser"), ("chat", "here")):

@@ -9,13 +9,13 @@ from nanochat.report.workspace import read_workspace
 from nanochat.runtime.console import duration, is_main_process, printable, say
 from nanochat.runtime.errors import UserError, require
 from nanochat.runtime.files import write_text
-from nanochat.runtime.settings import WorkspaceSettings, require_positive
+from nanochat.runtime.settings import RemoteSettings, require_positive
 
 HIGHEST_PRICE = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReportSettings(WorkspaceSettings):
+class ReportSettings(RemoteSettings):
     price: float | None = None
     """Dollars a GPU-hour. By default a listed price for the GPUs on record, marked as assumed; none for a CPU."""
 

@@ -10,6 +10,7 @@ from inspect import get_annotations
 from types import ModuleType
 from typing import Any
 
+from nanochat.remote.command import mirrored
 from nanochat.runtime.command_log import logged
 
 VERBS = {
@@ -68,5 +69,6 @@ def parse_flags(verb: str, flags: list[str]) -> Any:
 def run_verb(verb: str, flags: list[str]) -> None:
     start = time.time()  # importing torch is paid for too
     settings = parse_flags(verb, flags)
-    with logged(verb, flags, settings, start) if verb in LOGGED else nullcontext():
+    entry = logged(verb, flags, settings, start) if verb in LOGGED else nullcontext()
+    with mirrored(verb, settings, entry) if verb in (*LOGGED, "report") else entry:
         command_of(verb).main(settings)

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from nanochat.data.corpus import Corpus, read_documents
 from nanochat.data.rows import row_dtype, write_rows
 from nanochat.runtime.console import progress, say
 from nanochat.runtime.errors import RunError, require
-from nanochat.runtime.files import atomic, read_record, require_space, write_record
-from nanochat.runtime.output_dir import OutputDir
+from nanochat.runtime.files import atomic, file_sha256, read_record, remove, require_space, write_record
+from nanochat.runtime.output_dir import DONE, OutputDir
 from nanochat.runtime.settings import StageSettings
 from nanochat.tokenizer.bpe import Tokenizer
 
@@ -84,7 +84,7 @@ class ShardJob:
                 yield row, np.ones(len(row), dtype=bool)
 
         write_rows(self.rows, rows(), self.context, tokenizer.vocab_size)
-        write_record(self.counts, "rows", counts)
+        write_record(self.counts, "rows", counts | {"checksum": file_sha256(self.rows)})
 
 
 def pack_corpus(
@@ -107,8 +107,13 @@ def pack_corpus(
                     partial.mkdir()
                     tokenizer.save(partial)
         if stage.finished:
-            say(f"{folder} is finished already.")
-            return None
+            if not (damaged := damaged_rows(folder)):
+                say(f"{folder} is finished already.")
+                return None
+            for file in damaged:
+                say(f"{file} is missing or damaged. Making it again.")
+                remove(file.with_suffix(".json"))
+            remove(folder / DONE)
         shards = corpus.shards("val") + corpus.shards("train")
         jobs = [ShardJob(shard, folder, tokenizer_folder, context, crop) for shard in shards]
         pending = [job for job in jobs if not job.counts.exists()]
@@ -130,8 +135,36 @@ def pack_corpus(
             )
         counts = [read_record(job.counts, "rows", "Pack again with --overwrite.") for job in jobs]
         tokens, kept = (sum(count[key] for count in counts) for key in ("tokens", "kept"))
-        stage.finish(files=sizes, rows=rows, tokens=tokens, kept_tokens=kept, shuffled=corpus.shuffled)
+        # A shard that an early release packed has no checksum of its own.
+        sums = [count.get("checksum") or file_sha256(job.rows) for job, count in zip(jobs, counts, strict=True)]
+        checksums = dict(zip(sizes, sums, strict=True))
+        stage.finish(
+            files=sizes, checksums=checksums, rows=rows, tokens=tokens, kept_tokens=kept, shuffled=corpus.shuffled
+        )
         return stage.result("")
+
+
+def damaged_rows(folder: Path) -> list[Path]:
+    expected = OutputDir(folder, "rows").result("Pack again with --overwrite.").get("checksums", {})
+
+    def is_whole(name: str) -> bool:
+        return (folder / name).is_file() and file_sha256(folder / name) == expected[name]
+
+    with ThreadPoolExecutor(16) as pool:
+        return [folder / name for name, whole in zip(expected, pool.map(is_whole, expected), strict=True) if not whole]
+
+
+def mend_rows(folder: Path, tokenizer_folder: Path) -> None:
+    """Before rows are used: those that do not match their checksums are packed again."""
+    stage = OutputDir(folder, "rows")
+    if stage.finished and (damaged := damaged_rows(folder)):
+        flags = stage.settings("Pack again with --overwrite.")
+        require(
+            OutputDir(folder.with_name("corpus"), "corpus").finished,
+            f"{damaged[0]} is missing or damaged, and the corpus is gone. Run `nanochat data` to bring it back.",
+        )
+        corpus = Corpus.open(folder.parent)
+        pack_corpus(corpus, folder, tokenizer_folder, flags["--max-seq-len"], flags["--crop"], overwrite=False)
 
 
 def run_jobs(jobs: list[ShardJob], corpus: Corpus) -> Iterator[None]:

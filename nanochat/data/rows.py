@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from nanochat.data.batches import Batch
+from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import atomic
 
 Row = tuple[np.ndarray, np.ndarray]  # tokens and mask, each at most T+1 long
@@ -45,7 +46,7 @@ class Rows:
     span = 0  # rows that are shuffled together, if not SHUFFLE_SPAN
 
     def __init__(self, files: list[Path], context: int, vocab_size: int, shuffle_all: bool = False) -> None:
-        self.context, self._dtype = context, row_dtype(context, vocab_size)
+        self.context, self._vocab_size, self._dtype = context, vocab_size, row_dtype(context, vocab_size)
         self._files = [file for file in files if file.stat().st_size]
         self._starts = np.cumsum([0, *(file.stat().st_size // self._dtype.itemsize for file in self._files)])
         # Each map holds a file open, and a corpus may have thousands.
@@ -68,6 +69,8 @@ class Rows:
             for owner in np.unique(owners):
                 records[owners == owner] = self._map(owner)[indices[owners == owner] - self._starts[owner]]
         tokens = records["tokens"].astype(np.int64)
+        for owner in owners[tokens.max(axis=1, initial=0) >= self._vocab_size]:  # in rows that have no checksum
+            raise UserError(f"{self._files[owner]} is damaged. Delete its folder, and make the rows again.")
         mask = np.unpackbits(records["mask"], axis=1, count=self.context + 1).astype(bool)
         return Batch(tokens[:, :-1], tokens[:, 1:], mask[:, 1:])
 

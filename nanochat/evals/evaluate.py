@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nanochat.checkpoint import ModelFolder
+from nanochat.data.pack_corpus import mend_rows
 from nanochat.data.packed import PackedCorpus
 from nanochat.evals.batching import batch_tokens
 from nanochat.evals.bpb import bits_per_byte, validate_sources
@@ -148,6 +149,7 @@ def figures_of(task: TaskResult) -> Report:
 
 def run_bpb(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
     folder = world.on_each(lambda: ModelFolder.open(Path(settings.model)))
+    world.on_main(lambda: mend_rows(settings.dir / "rows", folder.path))
     packed = world.on_each(lambda: PackedCorpus.open(settings.dir, folder.tokenizer, folder.path))
     world.on_each(lambda: packed.check_val_source(settings.val_source))
     rows = packed.val

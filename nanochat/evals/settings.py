@@ -5,7 +5,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import Literal
 
-from nanochat.runtime.settings import DeviceSettings, WorkspaceSettings
+from nanochat.runtime.settings import DeviceSettings, RemoteSettings
 
 EVAL_TOKENS = 80 * 2**19
 NO_FILE = "-"  # as the value of --samples
@@ -28,7 +28,7 @@ class RewardSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(WorkspaceSettings, DeviceSettings, FileSettings, RewardSettings):
+class EvalSettings(RemoteSettings, DeviceSettings, FileSettings, RewardSettings):
     model: str
     """A model folder, or hf:NAME for a model of the transformers library (CORE only)."""
     suite: Literal["core", "bpb", "chat"] = "core"

@@ -95,7 +95,7 @@ def run_trial(experiment: ExperimentSettings, setup: Setup, world: World, title:
     """Train it, or resume it, or only read its result. Other `conditions` make another trial."""
     stored = identity(setup) | conditions
     name = f"{experiment.home.name}/trials/{fingerprint(stored)}"
-    setup = replace(setup, settings=replace(setup.settings, name=name))
+    setup = replace(setup, settings=replace(setup.settings, name=name, remote=None))
     stage = OutputDir(setup.settings.folder, "run")
 
     def tidy_and_read() -> TrialResult:

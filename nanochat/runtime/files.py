@@ -28,6 +28,7 @@ FORMAT_VERSIONS = {
     "doctor": 1,
     "export": 1,
     "eval": 1,
+    "lease": 1,
 }
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from nanochat.runtime.console import first_line
 from nanochat.runtime.errors import RunError
+from nanochat.runtime.files import file_sha256, fingerprint
 from nanochat.runtime.hardware import choose_device, choose_dtype, is_out_of_memory
 from nanochat.runtime.numa import bind_to_gpu
-from nanochat.runtime.settings import STALL_SECONDS, DeviceSettings
+from nanochat.runtime.settings import STALL_SECONDS, DeviceSettings, flag
 from nanochat.runtime.world import World, join_world
 
 
@@ -25,6 +28,8 @@ def open_machine(
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and prompts have many
     try:
         with join_world(device, stall_seconds) as world:
+            if world.size > 1:
+                world.require_same(as_started(settings))
             yield world, choose_dtype(device, settings.dtype)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -32,3 +37,12 @@ def open_machine(
         raise RunError(f"Out of memory ({first_line(error)}). {memory_remedy}") from None
     finally:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+
+
+def as_started(settings: DeviceSettings) -> dict[str, Any]:
+    """A file may have another path on each node. A run compares what its files hold."""
+    paths = "model", "data", "task", "val"
+    given = {name: value for name, value in vars(settings).items() if name not in paths}
+    flags = {flag(name): "given" if isinstance(value, Path) else value for name, value in given.items()}
+    code = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return flags | {"the code's checksum": fingerprint(list(map(file_sha256, code)))}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.runtime.errors import require
-from nanochat.runtime.files import fingerprint, read_record, remove, write_record
+from nanochat.runtime.files import FORMAT_VERSIONS, fingerprint, read_record, remove, write_record
 
 STATE = "state.json"
 
@@ -49,8 +49,13 @@ def prune_saves(states: Path, keep: Iterable[int]) -> None:
             remove(path)
 
 
+def save_record(fields: dict[str, Any]) -> dict[str, Any]:
+    header = {"format": "nanochat.state", "version": FORMAT_VERSIONS["state"]}
+    return header | fields | {"fingerprint": fingerprint(fields)}
+
+
 def write_save(save: Path, fields: dict[str, Any]) -> None:
-    write_record(save / STATE, "state", fields | {"fingerprint": fingerprint(fields)})
+    write_record(save / STATE, "state", save_record(fields))
 
 
 def read_save(save: Path) -> dict[str, Any]:

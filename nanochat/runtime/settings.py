@@ -4,6 +4,7 @@ No module that defines settings may import torch, so that `--help` and a mistype
 """
 
 import math
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -21,7 +22,13 @@ class WorkspaceSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StageSettings(WorkspaceSettings):
+class RemoteSettings(WorkspaceSettings):
+    remote: str | None = field(default_factory=lambda: os.environ.get("NANOCHAT_REMOTE") or None)
+    """Keep a copy at s3://BUCKET/FOLDER, gs://... or file:///..., and resume from it: $NANOCHAT_REMOTE, or none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSettings(RemoteSettings):
     overwrite: bool = False
     """Delete what this stage made before, and start afresh."""
 

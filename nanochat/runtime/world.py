@@ -5,7 +5,9 @@ fail?) travel on a second, gloo group between the hosts, so making one never wai
 """
 
 import os
+import re
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,13 +19,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanochat.runtime.console import first_line
-from nanochat.runtime.errors import RunError, Stopped
+from nanochat.runtime.errors import RunError, Stopped, UserError
 from nanochat.runtime.settings import STALL_SECONDS
-from nanochat.runtime.watchdog import Pulse, watch
+from nanochat.runtime.watchdog import PATIENCE, Pulse, watch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Wait = Callable[[], object]  # returns once a collective's result may be used
+PEER_IS_GONE = re.compile(r"Connection (closed|reset) by|Broken pipe|Read error \[|remote process exited")
 
 
 @dataclass
@@ -35,6 +38,7 @@ class World:
     pulse: Pulse = field(default_factory=Pulse)
     started: float = field(default_factory=time.monotonic)
     stop_signal: str | None = None  # set by a signal handler, on this rank alone
+    timeout: timedelta | None = None  # of a collective
     same_disk: "World | None" = None  # the ranks that see this one's workspace, unless all do
 
     @property
@@ -131,6 +135,21 @@ class World:
         """The same for work on the workspace, of which nodes without a shared disk each have their own."""
         return self.on_each(lambda: self.disk.on_main(work)) if self.same_disk else self.on_main(work)
 
+    def require_same(self, values: dict[str, Any]) -> None:
+        """Ranks that were started differently would train one model together, each by its own settings."""
+        first, *others = self.gather(values)
+        for rank, other in enumerate(others, start=1):
+            keys = [key for key in first | other if first.get(key) != other.get(key)]
+            if keys:
+                told = "; ".join(
+                    f"{key} is {first.get(key)} on rank 0 and {other.get(key)} on rank {rank}" for key in keys
+                )
+                error = UserError(
+                    f"The ranks differ: {told}. Start the same command, with the same code, on every node."
+                )
+                error.echo = not self.is_main
+                raise error
+
     def split(self, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[Result]]) -> list[Result]:
         """Deal `items` out like cards, and collect all that `work` yields on any rank, rank by rank.
 
@@ -165,12 +184,44 @@ def join_world(device: torch.device, stall_seconds: float = STALL_SECONDS) -> It
         yield World(device)
         return
     timeout = timedelta(seconds=max(7200, 24 * stall_seconds))  # the watchdog speaks first, and names names
-    if device.type == "cuda":
-        dist.init_process_group("nccl", timeout=timeout, device_id=device)
-    else:
-        dist.init_process_group("gloo", timeout=timeout)
-    world = World(device, rank, size, dist.new_group(backend="gloo", timeout=timeout))
+    store = fresh_store(rank, size, PATIENCE * max(stall_seconds, 25))
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
+    world = World(device, rank, size, dist.new_group(backend="gloo", timeout=timeout), timeout=timeout)
     with watch(world.pulse, rank, size, stall_seconds):
-        yield world
-        world.gather(None)  # torchrun may take an early exit for the end of the job
+        try:
+            yield world
+            world.gather(None)  # torchrun may take an early exit for the end of the job
+        except RuntimeError as error:
+            if not PEER_IS_GONE.search(str(error)):
+                raise
+            raise RunError(
+                f"Rank {rank} lost its connection to another rank, which has died or was cut off. "
+                "Run the same command again to resume."
+            ) from None
     dist.destroy_process_group()
+
+
+def fresh_store(rank: int, size: int, seconds: float) -> dist.Store:
+    """torchrun keeps its key-value store over restarts, and in it the addresses of ranks that are dead.
+
+    So the ranks agree on a new prefix. Each posts a random name, and rank 0 answers every name that it finds.
+    """
+    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+    name, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    store.set(f"nanochat/name/{rank}", name)
+    absent = list(range(1, size)) if rank == 0 else [0]
+    while absent:
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"Rank {absent[0]} did not join within {seconds:g} s. Check its node's log, and start again."
+            )
+        if rank == 0:
+            for other in (other for other in absent if store.check([f"nanochat/name/{other}"])):
+                store.set(f"nanochat/answer/{store.get(f'nanochat/name/{other}').decode()}", name)
+            absent = [other for other in absent if not store.check([f"nanochat/{name}/{other}"])]
+        elif store.check([f"nanochat/answer/{name}"]):
+            name, absent = store.get(f"nanochat/answer/{name}").decode(), []
+            store.set(f"nanochat/{name}/{rank}", "")
+        time.sleep(0.02)
+    return dist.PrefixStore(name, store)

@@ -34,5 +34,10 @@ def run_limits(settings: TrainingSettings, world: World) -> RunLimits:
         allowances.append(((settings.budget / settings.price * 3600 - spent) / world.size, "--budget"))
     seconds, name = min(allowances)
     return RunLimits(
-        settings.save_every, settings.save_minutes * 60, settings.keep_saves, world.started + seconds, name
+        settings.save_every,
+        settings.save_minutes * 60,
+        settings.keep_saves,
+        world.started + seconds,
+        name,
+        settings.remote,
     )

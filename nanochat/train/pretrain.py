@@ -14,7 +14,7 @@ import torch
 
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.corpus import Corpus
-from nanochat.data.pack_corpus import pack_corpus
+from nanochat.data.pack_corpus import mend_rows, pack_corpus
 from nanochat.data.packed import PackedCorpus, workspace_tokenizer
 from nanochat.evals.bpb import bits_per_byte, validate_sources
 from nanochat.evals.bundle import Bundle, open_bundle
@@ -107,7 +107,8 @@ def open_rows(settings: PretrainSettings, start: ModelFolder | None, world: Worl
         tokenizer = world.on_each(lambda: Tokenizer.load(folder, remedy))
     else:
         folder, tokenizer = start.path, start.tokenizer
-        name = world.on_main(lambda: rows_for(start, workspace, settings.max_seq_len))
+        name = world.on_each_disk(lambda: rows_for(start, workspace, settings.max_seq_len))
+    world.on_each_disk(lambda: mend_rows(workspace / name, folder))
     resumes = stored_settings(settings).get("rows")
     packed = world.on_each(lambda: PackedCorpus.open(workspace, tokenizer, folder, name, resumes))
     world.on_each(lambda: packed.check_val_source(settings.val_source))
@@ -161,7 +162,7 @@ def find_bundle(settings: PretrainSettings, world: World) -> Bundle | None:
     if finished or settings.core_metric_every <= 0:
         return None
     try:
-        return world.on_main(lambda: open_bundle(settings.dir, settings.bundle))
+        return world.on_each_disk(lambda: open_bundle(settings.dir, settings.bundle))
     except UserError:
         raise
     except RunError as error:

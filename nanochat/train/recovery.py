@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from nanochat.checkpoint import ModelFolder
+from nanochat.remote.run_copy import RunCopy, is_one_nodes_share
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import NewerFormat, UserError, require
 from nanochat.runtime.files import publish, remove
@@ -14,15 +15,20 @@ from nanochat.train.saver import HAS_SAVED
 from nanochat.train.state import verify_save
 
 
-def recover(run: OutputDir) -> None:
+def recover(run: OutputDir, copy: RunCopy | None) -> None:
     """Afterwards a finished run has its model, and the latest save of any other is whole."""
     states = run.folder / "state"
     prune_saves(states, saved_steps(states))
+    shares = [step for step in saved_steps(states) if is_one_nodes_share(states / save_name(step))]
+    if copy and shares and not run.finished:
+        copy.fetch()  # which makes them whole, unless the other nodes' parts never arrived
+        prune_saves(states, copy.whole_steps_here())
+        remove(run.folder / HAS_SAVED)
     logged = max((line["step"] for line in read_metrics(run.folder / "metrics.jsonl")), default=0)
     if run.finished:
         reopen_if_the_model_is_lost(run.folder, states / save_name(logged))
     elif saved_steps(states):
-        fall_back_to_a_whole_save(states)
+        fall_back_to_a_whole_save(states, copy)
     elif logged:
         require(
             not (run.folder / HAS_SAVED).exists(),
@@ -33,12 +39,23 @@ def recover(run: OutputDir) -> None:
         say(f"Starting over: step {logged} was reached, but there is no save. {EARLIER_METRICS} keeps its figures.")
 
 
-def fall_back_to_a_whole_save(states: Path) -> None:
+def verify_or_fetch(states: Path, step: int, copy: RunCopy | None) -> None:
+    try:
+        verify_save(states / save_name(step))
+    except UserError as error:
+        if not (copy and step in copy.steps()):
+            raise
+        say(f"warning: fetching step {step} from the remote again. {error}")
+        copy.fetch_save(step)
+        verify_save(states / save_name(step))
+
+
+def fall_back_to_a_whole_save(states: Path, copy: RunCopy | None) -> None:
     """Damaged saves are set aside and not deleted: the fault may be the disk's, and pass."""
     damaged: dict[int, UserError] = {}
     for step in reversed(saved_steps(states)):
         try:
-            verify_save(states / save_name(step))
+            verify_or_fetch(states, step, copy)
         except NewerFormat:
             raise
         except UserError as error:

@@ -30,6 +30,7 @@ from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.assembly import Wishes, assemble, make_optimizer
 from nanochat.train.branch import advice_on_changes, branch_flags, find_branch_point, inherit, parent_settings, plant
 from nanochat.train.clock import seconds_compiling
+from nanochat.train.disks import group_by_disk, share_run
 from nanochat.train.limits import run_limits
 from nanochat.train.microbatch_size import Sizing
 from nanochat.train.recipes import Recipe
@@ -39,6 +40,7 @@ from nanochat.train.saver import VISIBLE_WITHIN
 from nanochat.train.settings import DEFAULT_FP8_SCALING, TrainingSettings
 from nanochat.train.supervised import SupervisedSteps
 from nanochat.train.trainer import Trainer
+from nanochat.train.uploader import open_copy
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -73,6 +75,8 @@ def as_begun(settings: Settings) -> Settings:
 def training_machine(settings: TrainingSettings) -> Iterator[tuple[World, torch.dtype]]:
     remedy = "Set a lower --device-batch-size; if it is already 1, train a smaller --depth or add GPUs."
     with open_machine(settings, settings.stall_seconds, remedy) as machine, torch.enable_grad():
+        if settings.remote and machine[0].size > 1:
+            group_by_disk(machine[0], settings.dir)
         yield machine
 
 
@@ -105,6 +109,8 @@ def claim_run(
     stored = stored | ({"--branch": settings.branch} if settings.branch else {})
     notes |= {"id": uuid.uuid4().hex[:12], "metrics_version": FORMAT_VERSIONS["metrics"]}
 
+    copy = open_copy(settings.remote, settings.folder, world) if settings.remote else None
+
     def claim() -> tuple[bool, str]:
         for path in filter(None, inputs):
             inside = path.resolve().is_relative_to(settings.folder.resolve())
@@ -116,7 +122,7 @@ def claim_run(
             plant(branch_point, settings.folder)
         elif not begun:
             warn_of_replay(settings, stored)
-        recover(stage)
+        recover(stage, copy)
         return stage.finished, (settings.folder / CONFIG).read_text()
 
     def look(expected: str) -> None:
@@ -124,12 +130,16 @@ def claim_run(
         while not (config.exists() and config.read_text() == expected):
             require(
                 time.monotonic() < deadline,
-                f"Rank {world.rank} does not see rank 0's {settings.folder}. All nodes must share --dir.",
+                f"Rank {world.rank} does not see rank 0's {settings.folder}. "
+                "All nodes must share --dir, or have a --remote.",
             )
             time.sleep(0.2)
 
+    world.require_same(stored)
     with ExitStack() as held:
         finished, config_text = world.on_main(claim)
+        if copy and world.same_disk:
+            share_run(world, copy)
         world.on_each(lambda: look(config_text))
         if finished:
             say(f"{settings.folder} is finished already. Its model is {settings.folder / 'model'}.")

@@ -26,7 +26,7 @@ class Saver:
     """Every rank must call `start` and `wait` at the same steps."""
 
     def __init__(self, states: Path, world: World, keep: int = 1, decay_start: int = 0) -> None:
-        self._states, self._world, self._keep, self._decay_start = states, world, keep, decay_start
+        self._states, self._world, self._keep, self.decay_start = states, world, keep, decay_start
         self.steps = world.on_main(lambda: saved_steps(states))  # the saves that are kept
         self.step = 0  # of the save that was started last
         self._ranks_here = world.disk.gather(world.rank)
@@ -41,7 +41,7 @@ class Saver:
         return any(work is not None and not work.done() for work in (self._writing, self._committing))
 
     def kept(self, steps: Iterable[int]) -> list[int]:
-        return kept_steps(steps, self._keep, self._decay_start)
+        return kept_steps(steps, self._keep, self.decay_start)
 
     def start(
         self, step: int, optimizer: ShardedOptimizer, notes: Mapping[str, Any] = {}, in_use: Iterable[int] = ()
@@ -62,7 +62,7 @@ class Saver:
             if self._give_up.wait(0.05):
                 raise RunError(f"not every rank's file appeared in {parts[0].parent}; all nodes must share that folder")
         checksums = {part.name: stored_checksum(part) for part in parts}
-        write_save(partial_path(save), record | {"decay_start": self._decay_start, "checksums": checksums})
+        write_save(partial_path(save), record | {"decay_start": self.decay_start, "checksums": checksums})
         publish(partial_path(save), save)
         prune_saves(self._states, keep)
         write_text(self._states.with_name(HAS_SAVED), save.name)

@@ -99,6 +99,9 @@ class TrainingSettings(StageSettings, DeviceSettings):
         require_at_most(self, total_batch_size=MOST_BATCH_TOKENS)
         for name in ("max_cost", "budget"):
             require(getattr(self, name) is None or self.price, f"{flag(name)} needs --price, in dollars a GPU-hour.")
+        self.check_name()
+
+    def check_name(self) -> None:
         require(
             re.fullmatch(r"\w[\w.+=, -]*", self.name) and self.name.lower() not in OTHER_STAGES,
             f"--name {self.name!r} cannot be a run's folder. Use letters, digits and dashes, "

@@ -92,7 +92,7 @@ def check_sources(sources: list[ConversationSource], tokenizer: Tokenizer, conte
 def pack_conversations(
     sources: list[ConversationSource], tokenizer: Tokenizer, context: int, seed: int, scratch: Path, world: "World"
 ) -> Rows:
-    path, spills = scratch / "rows.bin", []
+    path, spills, world = scratch / "rows.bin", [], world.disk  # nodes that share no disk each pack all
     if not world.on_main(path.exists):
         world.on_each(lambda: scratch.mkdir(parents=True, exist_ok=True))
         for index, source in enumerate(sources):

@@ -37,6 +37,7 @@ from nanochat.train.run_models import RunModels
 from nanochat.train.saver import Saver
 from nanochat.train.state import load_state
 from nanochat.train.step_logger import StepLogger
+from nanochat.train.uploader import Uploader, open_copy
 
 
 class StepSource(Protocol):
@@ -113,7 +114,11 @@ class Trainer:
                 owed, figures = list(evaluations), {}
             self._save_the_end()  # before the last evaluation, which may fail
             figures |= self._evaluate(owed)
-            return figures | self._models.conclude(figures) | self._logger.times
+            figures |= self._models.conclude(figures)
+            self._uploader.finish()
+            if self._uploader.failing:
+                raise Stopped(self.world.stop_signal or "a signal to another rank")
+            return figures | self._logger.times
 
     @contextmanager
     def _resumed(self) -> Iterator[dict[str, Any]]:
@@ -131,6 +136,8 @@ class Trainer:
                 self._check_wandb = stack.enter_context(mirror_to_wandb(self.folder, self.wandb_name))
             self._decay_start = getattr(self._source.schedule, "decay_start", 0)
             self._saver = Saver(self.folder / "state", world, self.limits.keep_saves, self._decay_start)
+            copy = open_copy(self.limits.remote, self.folder, world) if self.limits.remote else None
+            self._uploader = Uploader(copy, world, self._saver)
             self._models = RunModels(self.folder, world, self.optimizer, self._write_model, steps)
             self._next_save = time.monotonic() + self.limits.save_seconds
             stack.callback(self._saver.abandon)
@@ -170,9 +177,17 @@ class Trainer:
 
     def _stop_save_or_evaluate(self, evaluations: Sequence[Evaluation], mid_step: bool) -> None:
         world, limits, now = self.world, self.limits, time.monotonic()
-        signalled, over_budget, clock_says_save = world.any(
-            world.stop_signal is not None, now >= limits.deadline, now >= self._next_save
+        signalled, over_budget, clock_says_save, saving, uploading = world.any(
+            world.stop_signal is not None,
+            now >= limits.deadline,
+            now >= self._next_save,
+            self._saver.busy,
+            self._uploader.busy,
         )
+        if not saving:
+            self._wait_for_save()
+            if not uploading:
+                self._uploader.advance()
         if signalled:
             raise Stopped(world.stop_signal or "a signal to another rank")
         if mid_step or self.step == self._source.steps:
@@ -208,14 +223,18 @@ class Trainer:
     def _start_save(self) -> None:
         self._logger.catch_up()  # so that no save holds a step that the metrics lack
         self._models.wait()
-        if failure := self._saver.wait():
-            say(f"warning: step {self._saved_step} was not saved: {failure}. The save before it stands.")
-            self._saved_step = -1
+        self._wait_for_save()
         if self._saved_step != self.step:
-            self._saver.start(self.step, self.optimizer, self._logger.times)
+            self._uploader.note_lag(self.step)
+            self._saver.start(self.step, self.optimizer, self._logger.times, self._uploader.in_use)
             self._saved_step = self.step
         gc.collect()
         self._logger.restart_clock()
+
+    def _wait_for_save(self) -> None:
+        if failure := self._saver.wait():
+            say(f"warning: step {self._saved_step} was not saved: {failure}. The save before it stands.")
+            self._saved_step = -1
 
     def _save_now(self) -> None:
         self._start_save()
@@ -232,6 +251,7 @@ class Trainer:
     def _stop(self, cause: str) -> Stopped:
         """The state comes first: a node that is being taken away may have no time for more."""
         when_there_is_room(self.world, self.folder, self._save_now)
+        self._uploader.finish()
         message = f"{cause} at step {self.step} of {self._source.steps}."
         if 0 < self.step < self._source.steps:
             try:
@@ -239,6 +259,7 @@ class Trainer:
                 message += f" The unfinished model is in {self.folder / 'model'}."
             except RunError as error:
                 say(f"warning: {error}")
+        self._uploader.send_models()
         more = " with a higher --budget" if cause.startswith("--budget") else ""
         stop = Stopped(f"{message} Run the same command{more} to go on.")
         stop.echo = not self.world.is_main

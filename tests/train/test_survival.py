@@ -25,26 +25,9 @@ from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.limits import run_limits
 from nanochat.train.run_models import RunModels
 from nanochat.train.saver import Saver
-from nanochat.train.supervised import SupervisedSteps
 from tests.helpers import command, in_process, metrics, nanochat
 from tests.models import CPU, alone
-from tests.toy import fresh, snapshot, started, wait_for_step, weights_bytes
-
-
-def before_step(monkeypatch, step, action):
-    """Do something once, as the update after `step` others begins."""
-    original, pending = SupervisedSteps.batch_at, [action]
-
-    def batch_at(self, now):
-        if now == step and pending:
-            pending.pop()()
-        return original(self, now)
-
-    monkeypatch.setattr(SupervisedSteps, "batch_at", batch_at)
-
-
-def saves(run):
-    return sorted(path.name for path in (run / "state").iterdir())
+from tests.toy import before_step, fresh, saves, snapshot, started, wait_for_step, weights_bytes
 
 
 def crash():

@@ -1,0 +1,131 @@
+"""One writer for each run on a remote.
+
+A machine takes a run by creating `.leases/RUN/N`, with the next number: the store lets only one succeed. It then
+rewrites that object every few seconds. Another may take the next number once it is released or has gone quiet.
+A writer checks that its number is still the highest before each write, so a machine that only seemed dead stops.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanochat.remote.store import Store
+from nanochat.runtime.console import say
+from nanochat.runtime.errors import RunError, UserError
+from nanochat.runtime.files import FORMAT_VERSIONS, fingerprint, read_record, write_record
+
+LEASE_SECONDS = 60.0
+
+
+class LeaseLost(RunError):
+    """Another machine writes the run now."""
+
+
+def note_path(run: Path) -> Path:
+    return run.with_name(f".{run.name}.lease")  # beside the folder, which --overwrite deletes
+
+
+def place(store: Store, run: Path) -> str:
+    """A copy of the workspace is another machine too."""
+    return fingerprint([store.url, socket.gethostname(), str(run.resolve())])
+
+
+@dataclass(frozen=True)
+class Lease:
+    run: str
+    number: int
+    token: str
+
+    @classmethod
+    def last_held(cls, store: Store, run: Path) -> "Lease | None":
+        """By this workspace. It may have been lost since."""
+        with suppress(UserError):
+            if (note := read_record(note_path(run), "lease", ""))["place"] == place(store, run):
+                return cls(run.name, note["number"], note["token"])
+        return None
+
+    @classmethod
+    def take(cls, store: Store, run: Path) -> "Lease":
+        """The caller holds this workspace's lock on the run."""
+        if (ours := cls.last_held(store, run)) and ours.is_current(store):
+            ours.post(store)
+            return ours
+        refusal = UserError(f"Another machine is writing {run.name} to {store.url}. Stop it, or choose another --name.")
+        number = highest(store, run.name)
+        if number and not has_ended(store, cls(run.name, number, "").key):
+            raise refusal
+        lease = cls(run.name, number + 1, uuid.uuid4().hex)
+        if not lease.post(store, only_new=True):
+            raise refusal
+        write_record(
+            note_path(run), "lease", {"place": place(store, run), "number": lease.number, "token": lease.token}
+        )
+        return lease
+
+    @property
+    def key(self) -> str:
+        return f".leases/{self.run}/{self.number:06}"
+
+    def post(self, store: Store, released: bool = False, only_new: bool = False) -> bool:
+        seconds = 0 if released else lease_seconds()
+        record = {"version": FORMAT_VERSIONS["lease"], "token": self.token, "seconds": seconds, "beat": time.time()}
+        return store.write(self.key, json.dumps(record).encode(), only_new)
+
+    def is_current(self, store: Store) -> bool:
+        return highest(store, self.run) == self.number and self.token.encode() in (store.read(self.key) or b"")
+
+    def check(self, store: Store) -> None:
+        if not self.is_current(store):
+            raise LeaseLost(
+                f"Another machine has taken over {self.run} on {store.url}, so this one stops. Its own saves stand."
+            )
+
+    @contextmanager
+    def renewed(self, store: Store) -> Iterator[None]:
+        over = threading.Event()
+
+        def renew() -> None:
+            released = False
+            while not released:
+                released = over.wait(lease_seconds() / 6)
+                with suppress(RunError):  # the next upload will say what is wrong
+                    self.check(store)
+                    self.post(store, released)
+
+        thread = threading.Thread(target=renew, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join(30)
+
+
+def lease_seconds() -> float:
+    return float(os.environ.get("NANOCHAT_LEASE_SECONDS") or LEASE_SECONDS)
+
+
+def highest(store: Store, run: str) -> int:
+    return max((int(key) for key in store.keys(f".leases/{run}") if key.isdigit()), default=0)
+
+
+def has_ended(store: Store, key: str) -> bool:
+    """Watches a lease until it runs out or is renewed. No machine's clock is compared with another's."""
+    first = store.read(key) or b"{}"
+    store.write(".leases/.now", b"")
+    age = store.written_at(".leases/.now") - store.written_at(key) - 1  # stores round to seconds
+    deadline = time.monotonic() + (left := json.loads(first).get("seconds", 0) - max(0, age))
+    if left > 5:
+        say(f"Another machine held this run just now. Watching for up to {left:.0f} s whether it still does.")
+    while time.monotonic() < deadline:
+        time.sleep(min(1, left / 4))
+        if (latest := store.read(key) or b"{}") != first:
+            return not json.loads(latest).get("seconds")
+    return True
