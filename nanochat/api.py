@@ -157,7 +157,7 @@ class Model:
         return [int(each) for each in given]
 
     def _document(self, text: str) -> list[int]:
-        return [self._engine.tokenizer.bos, *self.encode(text)]
+        return self._engine.tokenizer.encode_document(text)
 
     def _chat(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
         try:

@@ -3,11 +3,13 @@
 It stands alone, so it can be copied anywhere and outlives a retrained tokenizer. Nothing in it is a pickle.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,12 +17,16 @@ from torch import Tensor
 from nanochat.model.architectures import build_model
 from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
+from nanochat.model.layers import TABLES, Role, declared_parameters
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, UserError, require
-from nanochat.runtime.files import atomic, file_sha256, fingerprint, read_record, write_record
+from nanochat.runtime.files import atomic, file_sha256, fingerprint, read_record, require_space, write_record
 from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.tokenizer.published import PublishedTokenizer
 
 WEIGHTS = "model.safetensors"
+HF = "hf:"
+PUBLISHED_BATCH = 2**15  # tokens a step, when fine-tuning a published model
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -42,6 +48,35 @@ def save_model(
         write_record(partial / "config.json", "model", record)
 
 
+def save_published(source: Path, origin: str, folder: Path) -> None:
+    """A transformers folder as a model folder."""
+    from nanochat.published.read import read_model
+
+    config, weights, tokenizer = read_model(source, origin)
+    require_space(folder, sum(weight.nbytes for weight in weights.values()), "The model")
+    save_model(folder, config, weights, tokenizer, {"total_batch_size": PUBLISHED_BATCH})
+
+
+def locate(path: Path) -> Path:
+    """The folder that a `--model` stands for. `hf:NAME` is imported into the user's cache, and only once: it then
+    needs no network, and a run resumes even if the Hub's copy has changed."""
+    if not str(path).startswith(HF):
+        return path
+    from huggingface_hub import cached_assets_path
+
+    from nanochat.published.fetch import download_model
+
+    name = path.as_posix().removeprefix(HF)
+    local = Path(name).expanduser().resolve()
+    is_local = (local / "config.json").exists()
+    files = [(str(file), file.stat().st_mtime_ns) for file in sorted(local.glob("*.*"))] if is_local else name
+    folder = cached_assets_path("nanochat", "models") / f"{local.name}-{fingerprint(files)}"
+    with FileLock(folder.with_name(f".{folder.name}.lock")):  # one rank imports it; the rest find its copy
+        if not folder.exists():
+            save_published(*((local, local.name) if is_local else (download_model(name), name)), folder)
+    return folder
+
+
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
@@ -49,16 +84,20 @@ class ModelFolder:
     tokenizer: Tokenizer
     fingerprint: str
     training: dict[str, Any]
+    new_tokens: dict[int, list[int]] = field(default_factory=dict)  # each with the stored tokens that it starts from
 
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
         """Keeps all but the weights, and checks that those are whole, so that bad input shows before any work."""
+        path = locate(path)
         remedy = "Give the path of a model folder, such as DIR/base/model or DIR/sft/model."
         if (path / "model" / WEIGHTS).exists():
             remedy = f"Did you mean {path / 'model'}?"
+        elif (path / "tokenizer_config.json").exists():
+            remedy = f"For a model saved by transformers, write {HF}{path}."
         record = read_record(path / "config.json", "model", remedy)
         try:
-            unknown = sorted(record["model"].keys() - {field.name for field in fields(ModelConfig)})
+            unknown = sorted(record["model"].keys() - {each.name for each in fields(ModelConfig)})
             require(
                 not unknown,
                 f"{path / 'config.json'} has a model setting that this code does not know: {', '.join(unknown)}. "
@@ -85,6 +124,14 @@ class ModelFolder:
         )
         return folder
 
+    def for_chat(self) -> "ModelFolder":
+        """A published model as SFT starts from it: with our special tokens added."""
+        if not isinstance(self.tokenizer, PublishedTokenizer):
+            return self
+        tokenizer = self.tokenizer.for_chat()
+        config = replace(self.config, vocab_size=tokenizer.vocab_size)
+        return replace(self, config=config, tokenizer=tokenizer, new_tokens=tokenizer.lookalikes(self.tokenizer))
+
     @property
     def batch(self) -> int:
         """Tokens a step in the run that made it, which later runs take over."""
@@ -104,6 +151,11 @@ class ModelFolder:
                 name: file.get_tensor(name).to(device, dtype if weight.ndim == 2 else torch.float32, copy=True)
                 for name, weight in model.named_parameters()
             }
+        for name, place, declaration in declared_parameters(model) if self.new_tokens else ():
+            if declaration.role in (*TABLES, Role.HEAD):
+                table = weights[name] = F.pad(weights[name], (0, 0, 0, len(place) - len(weights[name])))
+                for token, lookalikes in self.new_tokens.items():
+                    table[token] = table[lookalikes].mean(dim=0)
         model.load_state_dict(weights, assign=True)
         return model
 

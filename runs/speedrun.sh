@@ -17,6 +17,7 @@ sources=("$SOURCE") # several have spaces between them, but so may one path
 shards=(${SHARDS:+--shards "$SHARDS"})
 tasks=(${TASK_DATA:+--task-data "$TASK_DATA"})
 conversations=(${SFT_DATA:+--data $SFT_DATA} "${tasks[@]}")
+shape=(${ARCHITECTURE:+--architecture "$ARCHITECTURE"})
 price=(${PRICE:+--price "$PRICE"})
 
 if [ "$DEVICE_TYPE" = cuda ] && ! nvidia-smi -L >/dev/null 2>&1 && ! rocminfo >/dev/null 2>&1; then
@@ -54,7 +55,7 @@ stage nanochat pack --max-seq-len "$SEQ_LEN" --crop --wait
 wait $the_text
 wait $the_rest
 
-on_all_ranks pretrain --recipe "$RECIPE" --eval-every 500 "${core[@]}" ${WANDB_RUN:+--run "$WANDB_RUN"} $PRETRAIN_FLAGS
+on_all_ranks pretrain --recipe "$RECIPE" "${shape[@]}" --eval-every 500 "${core[@]}" ${WANDB_RUN:+--run "$WANDB_RUN"} $PRETRAIN_FLAGS
 
 # GPT-2 scores 0.256525.
 [ -e "$base/core.json" ] ||

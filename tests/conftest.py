@@ -19,6 +19,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_model_cache(tmp_path_factory):
+    """What `hf:NAME` imports stays out of the user's cache."""
+    from huggingface_hub import constants
+
+    os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
+
+
 def pytest_collection_modifyitems(items):
     """The longest first, so that no process is left working alone at the end."""
     items.sort(key=lambda item: ("quickstart" not in item.fixturenames, "speedrun_at_toy_size" not in item.name))

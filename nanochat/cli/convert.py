@@ -1,4 +1,4 @@
-"""`nanochat import`: a checkpoint of karpathy/nanochat as a model folder."""
+"""`nanochat import`: a published model, or a checkpoint of karpathy/nanochat, as a model folder."""
 
 from nanochat.export.settings import ImportSettings
 

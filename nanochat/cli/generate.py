@@ -18,6 +18,6 @@ def main(settings: GenerateSettings) -> None:
     from nanochat.inference.reply import Request
 
     with open_engine(settings) as engine:
-        prompt = [engine.tokenizer.bos, *engine.tokenizer.encode(settings.prompt)]
+        prompt = engine.tokenizer.encode_document(settings.prompt)
         request = Request(prompt, settings.max_tokens, settings.temperature, settings.top_k, settings.seed)
         print_stream(readable(engine.tokenizer, (token.id for token in engine.stream([request]))))

@@ -34,7 +34,11 @@ def main(settings: InspectSettings) -> None:
     require_positive(settings, "samples", or_zero=True)
     if settings.data:
         return show_conversations(settings)
-    folder = settings.model or workspace_tokenizer(settings.dir)
+    folder = workspace_tokenizer(settings.dir)
+    if settings.model:
+        from nanochat.checkpoint import locate
+
+        folder = locate(settings.model)
     has_tokenizer = folder != settings.dir / "tokenizer" or OutputDir(folder, "tokenizer").finished
     tokenizer = Tokenizer.load(folder, "Give --model a model folder.") if has_tokenizer else None
     show_sources(Corpus.open(settings.dir), tokenizer, settings.samples)
@@ -82,8 +86,8 @@ def show_conversations(settings: InspectSettings) -> None:
 
     require(settings.model, "--data needs --model, whose tokenizer turns conversations into tokens.")
     assert settings.model is not None
-    model = ModelFolder.open(settings.model)
-    tokenizer, context = model.tokenizer, model.config.context
+    model = ModelFolder.open(settings.model).for_chat()
+    tokenizer, context = model.tokenizer, model.config.usual_length
     for source in open_sources(settings):
         for _ in source.conversations(report=True) if source.file else ():
             pass  # reading is the check

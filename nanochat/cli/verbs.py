@@ -30,7 +30,7 @@ VERBS = {
     "generate": "continue a text",
     "chat": "talk to a model in the terminal",
     "serve": "offer a model as a chat page and as the OpenAI API",
-    "import": "convert a checkpoint of karpathy/nanochat",
+    "import": "convert a published model, or a checkpoint of karpathy/nanochat",
     "export": "write a model as a folder for transformers",
     "report": "sum up a workspace in one HTML page",
     "compare": "test whether one set of flags trains better than another",

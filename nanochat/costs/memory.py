@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 from nanochat.costs.job import Job
 from nanochat.kernels.choose import CHUNK_LOGITS
+from nanochat.model.config import ModelConfig
 from nanochat.model.counts import count
+from nanochat.model.layers import Role
 from nanochat.train.microbatch_size import HEADROOM, MOST_TOKENS, activation_bytes
 
 LOGIT_BYTES = 6  # a logit, its gradient and the temporaries between them
+ADAPTER_BYTES = 18  # a weight in bf16, and in fp32 its master, gradient and two moments
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,18 @@ def step_memory(job: Job, ranks: int, rows: int, fp8: bool) -> Memory:
     loss = LOGIT_BYTES * logits / chunks + 6 * job.head_parameters  # and the head's gradient, summed over chunks
     casts = count(model).matrix_parameters * fp8
     return Memory(rows, resident, int(tokens * kept + loss + casts))
+
+
+def lora_memory(model: ModelConfig, rank: int) -> Memory:
+    """Of `sft --lora-rank` on one GPU, a row at a time, in bf16. Frozen weights have no gradients and no moments."""
+    counts, table = count(model), model.padded_vocab_size * model.width
+    matrices = [shape for role, shape in counts.shapes if role == Role.MATRIX]
+    adapters = rank * sum(map(sum, matrices))
+    resident = 2 * counts.parameters + ADAPTER_BYTES * adapters
+    kept = activation_bytes(model, None) + 2 * rank * len(matrices)
+    tables = (2 * 4 + 6) * table  # two are copied to learn a few rows, and have gradients; the head's is summed
+    step = model.context * (kept + LOGIT_BYTES * model.padded_vocab_size) + tables
+    return Memory(1, resident, int(max(step, 2 * counts.parameters)))  # the weights are loaded in fp32
 
 
 def fitting_memory(job: Job, ranks: int, capacity: int, fp8: bool, given: int | None = None) -> Memory:

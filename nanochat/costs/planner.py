@@ -13,7 +13,7 @@ from typing import Literal
 
 from nanochat.costs.estimate import Estimate, Input
 from nanochat.costs.job import CHARACTERS_A_TOKEN, KEPT_BY_CROPPING, MOST_LAYERS, USUAL_MFU, Job, gpu_hours, make_job
-from nanochat.costs.memory import fitting_memory
+from nanochat.costs.memory import fitting_memory, lora_memory
 from nanochat.costs.prices import load_prices
 from nanochat.costs.units import dollars, read_count, read_gpu, span
 from nanochat.runtime.console import size
@@ -21,6 +21,7 @@ from nanochat.runtime.errors import require
 from nanochat.runtime.files import require_writable
 from nanochat.runtime.peaks import GpuModel
 from nanochat.runtime.settings import DeviceSettings, flag, require_positive
+from nanochat.train.microbatch_size import HEADROOM
 from nanochat.train.recipes import RECIPE_GPU, RECIPE_GPUS, RECIPES
 from nanochat.train.size_settings import DERIVED_FLAGS, SHAPE_FLAGS, SizeSettings
 
@@ -35,6 +36,8 @@ class PlanSettings(DeviceSettings, SizeSettings):
     """The context: 2048."""
     device_batch_size: int | None = None
     """The most rows that a rank takes at once. By default what fits."""
+    lora_rank: int | None = None
+    """Also count the memory that `sft --lora-rank` needs for this model."""
     params: str | None = None
     """Estimate any model of so many parameters, as 7e9 or 7B, by 6ND."""
     active_params: str | None = None
@@ -67,15 +70,15 @@ class PlanSettings(DeviceSettings, SizeSettings):
 
     def check(self) -> None:
         require_positive(self, "vocab_size", "max_seq_len", "device_batch_size", "budget", "gpus", "price")
-        require_positive(self, "measure_seconds")
+        require_positive(self, "measure_seconds", "lora_rank")
         require(self.mfu is None or 0.001 <= self.mfu <= 1, f"--mfu is a fraction, such as 0.4, not {self.mfu}.")
         require(self.params is None or self.tokens is not None, "--params needs --tokens, as in --tokens 2T.")
         require(self.active_params is None or self.params is not None, "--active-params needs --params.")
         clashes = {
-            "params": (*SIZE_FLAGS, "vocab_size", "max_seq_len", "device_batch_size", "budget", "measure"),
+            "params": (*SIZE_FLAGS, "vocab_size", "max_seq_len", "device_batch_size", "budget", "measure", "lora_rank"),
             "budget": ("recipe", "depth", "tokens", "num_iterations", "target_flops", "measure"),
             "tokens": [name for name in DERIVED_FLAGS if name != "total_batch_size"],
-            "measure": ("gpu", "gpus", "mfu"),
+            "measure": ("gpu", "gpus", "mfu", "lora_rank"),
         }
         for name in self.given(*clashes):
             for other in self.given(*clashes[name]):
@@ -107,7 +110,7 @@ def job_of(settings: PlanSettings) -> Job:
 
 def with_length(settings: PlanSettings) -> PlanSettings:
     """With nothing said of the model, we plan the speedrun's. --tokens becomes a number of steps."""
-    if not settings.given("recipe", *SHAPE_FLAGS):
+    if settings.given("recipe", *SHAPE_FLAGS) in ([], ["architecture"]):
         settings = replace(settings, recipe="d22")
     if settings.tokens is None:
         return settings
@@ -141,6 +144,11 @@ def our_model(settings: PlanSettings) -> Estimate:
     if not estimate.figures["fits"]:
         lower = "--device-batch-size" if memory.rows > 1 else "--depth"
         estimate.remarks.append(f"By estimate this does not fit the {gpu.name}. Lower {lower}, or take a larger --gpu.")
+    if settings.lora_rank:
+        needed = lora_memory(job.model, settings.lora_rank).total + HEADROOM
+        estimate.add(
+            "lora_memory", needed, f"estimated, to fine-tune on one GPU; {size(HEADROOM)} of it is spare", size
+        )
     disk = job.disk(job.shards)
     estimate.add("download", disk.text, f"estimated: {job.shards:,} shards of ClimbMix, and one to validate on", size)
     parts = f"{size(disk.rows)} of rows, {size(disk.saves)} of saves, {size(disk.finetuning)} to fine-tune"

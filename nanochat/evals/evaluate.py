@@ -61,10 +61,6 @@ def evaluate(settings: EvalSettings) -> Report:
 def check(settings: EvalSettings) -> None:
     require(settings.max_per_task is None or settings.max_per_task > 0, "--max-per-task must be at least 1.")
     require(settings.eval_tokens > 0, "--eval-tokens must be at least 1.")
-    require(
-        settings.suite == "core" or not settings.model.startswith(HF),
-        "An hf: model has its own tokens. Use --suite core.",
-    )
     require_positive(settings, "reward_seconds")
     files = [name for name in settings.task_names if is_file_name(name)]
     require(settings.suite == "chat" or not files, "A file of questions is scored by --suite chat. Add that.")

@@ -1,27 +1,53 @@
-"""Importing a checkpoint of karpathy/nanochat as a model folder."""
+"""Importing a published model, or a checkpoint of karpathy/nanochat, as a model folder."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from nanochat.checkpoint import save_model
+from nanochat.checkpoint import HF, ModelFolder, save_model, save_published
 from nanochat.export import upstream
 from nanochat.export.settings import ImportSettings
+from nanochat.published.fetch import download_model
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import require
-from nanochat.runtime.files import file_sha256, fingerprint, read_record, require_space
+from nanochat.runtime.files import file_sha256, fingerprint, publish, read_record, require_space, require_writable
 
 CHECKPOINTS = "*_checkpoints/*/model_*.pt"
 
 
 def import_model(settings: ImportSettings) -> None:
-    checkpoint, target = choose_checkpoint(settings.source, settings.checkpoint), settings.to.resolve()
+    target = settings.to.resolve()
     require(target != Path.cwd(), "--to cannot be the current folder. Name a new one.")
     require(target.is_dir() or not target.exists(), f"{settings.to} is a file. Choose another --to.")
     existing = None
     if any(target.glob("*")):  # even --overwrite deletes nothing but a model
         remedy = f"{settings.to} is neither empty nor a model folder: choose another --to."
         existing = read_record(target / "config.json", "model", remedy)
-        require(not checkpoint.resolve().is_relative_to(target), "--from lies within --to. Choose another --to.")
+    is_published = str(settings.source).startswith(HF) or (settings.source / "config.json").exists()
+    (import_published if is_published else import_upstream)(settings, target, existing)
 
+
+def import_published(settings: ImportSettings, target: Path, existing: dict[str, Any] | None) -> None:
+    require(not settings.checkpoint, "--checkpoint chooses among upstream's checkpoints. Leave it out.")
+    origin = settings.source.as_posix().removeprefix(HF)
+    source = Path(origin).expanduser().resolve()
+    source, origin = (source, source.name) if (source / "config.json").exists() else (download_model(origin), origin)
+    require(not source.is_relative_to(target), "--from lies within --to. Choose another --to.")
+    require_writable(target.with_name(f"{target.name}.probe"), "--to")  # which also makes the folders above it
+    with TemporaryDirectory(dir=target.parent, suffix=".partial") as scratch:
+        save_published(source, origin, made := Path(scratch) / "model")
+        if existing and not settings.overwrite:
+            require(
+                existing.get("fingerprint") == ModelFolder.open(made).fingerprint,
+                f"{settings.to} holds another model. Choose another --to, or add --overwrite to replace it.",
+            )
+        publish(made, target)
+    say(f"Imported {origin} as {settings.to}.")
+
+
+def import_upstream(settings: ImportSettings, target: Path, existing: dict[str, Any] | None) -> None:
+    checkpoint = choose_checkpoint(settings.source, settings.checkpoint)
+    require(not checkpoint.resolve().is_relative_to(target), "--from lies within --to. Choose another --to.")
     model_config, notes = upstream.read_meta(checkpoint)
     tokenizer_file = settings.source / "tokenizer" / "tokenizer.pkl"
     tokenizer = upstream.read_tokenizer(tokenizer_file)
@@ -46,7 +72,7 @@ def import_model(settings: ImportSettings) -> None:
 
 def choose_checkpoint(source: Path, wanted: Path | None) -> Path:
     found = sorted(source.glob(CHECKPOINTS))
-    require(found, f"Nothing matches {source / CHECKPOINTS}. Pass --from the folder that holds tokenizer/.")
+    require(found, f"Nothing matches {source / CHECKPOINTS}. Pass --from the folder that holds tokenizer/, or hf:NAME.")
     places = [source] if wanted is None else [source / wanted, wanted]
     chosen = [path for path in found if any(_is_within(path, place) for place in places)]
     listing = "".join(f"\n  --checkpoint {path.relative_to(source)}" for path in chosen or found)

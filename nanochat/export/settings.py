@@ -10,11 +10,11 @@ import tyro
 @dataclass(frozen=True, kw_only=True)
 class ImportSettings:
     source: Annotated[Path, tyro.conf.arg(name="from")]
-    """Upstream's base folder, often ~/.cache/nanochat: it holds tokenizer/ and base_checkpoints/."""
+    """hf:OWNER/NAME, a model saved by transformers, or upstream's base folder, often ~/.cache/nanochat."""
     to: Path
     """The model folder to make."""
     checkpoint: Path | None = None
-    """Which one, if there are several: its model_STEP.pt, or a folder above that, within --from."""
+    """Which of upstream's, if there are several: its model_STEP.pt, or a folder above that, within --from."""
     overwrite: bool = False
     """Replace the model folder at --to."""
 

@@ -9,7 +9,7 @@ from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
 from nanochat.runtime.console import say
 from nanochat.tokenizer.bpe import TextStream, Tokenizer
-from nanochat.tokenizer.chat import Conversation, Part, render, render_question, text_of
+from nanochat.tokenizer.chat import Conversation, Part, parse_reply, render, render_prompt, render_question, text_of
 
 
 class Readable:
@@ -79,28 +79,39 @@ class Dialogue:
     temperature: float
     top_k: int | None
     seed: int
-    turns: list[list[int]] = field(default_factory=list)  # each a question and its reply
+    turns: list[tuple[str, list[int]]] = field(default_factory=list)  # each a question and its reply's tokens
 
     def ask(self, text: str) -> Iterator[str]:
         """Streams the reply. If the caller stops early, what was said so far is remembered."""
         tokenizer, context = self.engine.tokenizer, self.engine.model.config.context
-        turn = render_question(tokenizer, text)
-        room = context - 1 - len(turn) - min(self.max_tokens, context // 4)  # leave some for the reply
-        forgotten = exchanges_to_forget(len(self.turns), lambda count: sum(map(len, self.turns[count:])), room)
+        room = context - min(self.max_tokens, context // 4)  # leave some for the reply
+        forgotten = exchanges_to_forget(len(self.turns), lambda count: len(self._prompt(count, text)), room)
         del self.turns[:forgotten]
         if forgotten:
             say(f"(The chat outgrew the model's {context} tokens. Its oldest turns are forgotten: {forgotten}.)")
 
-        prompt = [tokenizer.bos, *(token for earlier in self.turns for token in earlier), *turn]
-        request = Request(prompt, self.max_tokens, self.temperature, self.top_k, self.seed)
+        request = Request(self._prompt(0, text), self.max_tokens, self.temperature, self.top_k, self.seed)
         self.seed += 1  # the same question twice need not get the same answer
-        turn.append(tokenizer.assistant_end)  # now, so that the turn is whole wherever the reply stops
-        self.turns.append(turn)
+        reply: list[int] = []
+        self.turns.append((text, reply))
 
         def remembered() -> Iterator[int]:
             for token in self.engine.stream([request]):
-                if token.id not in (tokenizer.assistant_end, tokenizer.bos):
-                    turn.insert(-1, token.id)
+                if token.id not in tokenizer.endings:
+                    reply.append(token.id)
                     yield token.id
 
         return readable(tokenizer, remembered())
+
+    def _prompt(self, first_turn: int, text: str) -> list[int]:
+        tokenizer, turns = self.engine.tokenizer, self.turns[first_turn:]
+        if tokenizer.template:
+            conversation: Conversation = []
+            for question, reply in turns:
+                conversation.append({"role": "user", "content": question})
+                conversation.append({"role": "assistant", "content": parse_reply(tokenizer, reply)})
+            return render_prompt(tokenizer, [*conversation, {"role": "user", "content": text}])
+        prompt = [tokenizer.bos]
+        for question, reply in turns:  # a reply comes back in the very tokens that the model wrote
+            prompt += [*render_question(tokenizer, question), *reply, tokenizer.assistant_end]
+        return prompt + render_question(tokenizer, text)

@@ -47,7 +47,7 @@ class Reply:
         self.prompt_logprobs: list[Logprobs] = []
         self._random, self._draws = random.Random(request.seed), deque[float]()
         self._tools, self._forced = ToolWatcher(tokenizer), deque[int]()
-        self._endings = tokenizer.assistant_end, tokenizer.bos
+        self._endings = tokenizer.endings
 
     def draws(self, count: int) -> list[float]:
         """For the next tokens. Each keeps its draw until it is accepted, so bursts do not change a reply."""

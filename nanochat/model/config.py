@@ -26,6 +26,7 @@ class ModelConfig:
     window_pattern: str = "SSSL"  # Short or Long attention, repeated over the layers
     norm_scales: bool = False  # a learned scale on the norms before each MLP and before the head
     architecture: str = "gpt"
+    origin: str = ""  # the published model that it descends from
     # Only `llama.py` reads the rest.
     query_heads: int | None = None  # if they do not add up to the width
     queries_per_key: int = 1  # query heads that share one head of keys and values
@@ -116,6 +117,15 @@ class ModelConfig:
     @property
     def padded_vocab_size(self) -> int:
         return round_up(self.vocab_size, 64)  # matrix units like round sizes
+
+    @property
+    def usual_length(self) -> int:
+        """Of the rows that it is fine-tuned on. A published model's context can be far longer than memory allows."""
+        return min(self.context, 2048) if self.origin else self.context
+
+    def cache_bytes(self, itemsize: int) -> int:
+        """Of one token's keys and values."""
+        return 2 * self.depth * self.kv_heads * self.head_dim * itemsize
 
     def window(self, layer: int) -> int:
         """How many earlier positions a token sees in this layer. The last layer is always long. A short window is

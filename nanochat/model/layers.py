@@ -36,6 +36,7 @@ class Role(IntEnum):
     SCALE = auto()  # multiplies the residual stream or a norm's output
     INPUT_WEIGHT = auto()
     FIXED = auto()  # keeps its initial value
+    ADAPTER = auto()  # see `lora.py`
 
 
 TABLES = (Role.EMBEDDING, Role.VALUE_EMBEDDING)  # looked up, not multiplied by
@@ -113,6 +114,7 @@ class Linear(Module):
         self.weight = parameter(outputs, inputs, role=role, init=init or fan_in(inputs))
         self.after_norm = after_norm
         self.fp8_scales: Tensor | None = None  # see `kernels/fp8_scales.py`
+        self.adapter: nn.Module | None = None  # see `lora.py`
 
     def forward(self, x: Tensor, kernels: Kernels = PLAIN) -> Tensor:
         return linears(x, [self], kernels)[0]
@@ -120,7 +122,8 @@ class Linear(Module):
 
 def linears(x: Tensor, layers: list[Linear], kernels: Kernels) -> list[Tensor]:
     """Several layers on one input. In fp8 they are one product, from one cast of the input."""
-    return kernels.fp8.linears(x, layers) if kernels.fp8 else [kernels.linear(x, layer.weight) for layer in layers]
+    outputs = kernels.fp8.linears(x, layers) if kernels.fp8 else [kernels.linear(x, layer.weight) for layer in layers]
+    return [y if layer.adapter is None else y + layer.adapter(x) for y, layer in zip(outputs, layers, strict=True)]
 
 
 class HandOn(torch.autograd.Function):

@@ -25,12 +25,12 @@ class Transformer(layers.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        return next(self.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the activations, tables and matrices. Scalars and vectors always stay in fp32."""
-        return self.embedding.dtype
+        return next(weight.dtype for weight in self.parameters() if weight.ndim == 2)
 
     def forward(self, tokens: Tensor, kernels: Kernels = PLAIN, cache: KVCache | None = None) -> Tensor:
         """(B, T) tokens -> (B, T, V) logits for the token after each."""

@@ -31,7 +31,7 @@ class Choice:
         self.count = 0  # of tokens made, the one that ends the reply among them
         self.finish_reason = None if self.request.max_tokens else "length"
         self.error: tuple[int, str] | None = None
-        self._stops, self._endings = [stop for stop in stops if stop], (tokenizer.assistant_end, tokenizer.bos)
+        self._stops, self._endings = [stop for stop in stops if stop], tokenizer.endings
         self._reader, self._offset = Readable(tokenizer), 0
         self._sure, self._unsure = "", ""
         self._tokens: list[tuple[int, Token]] = []

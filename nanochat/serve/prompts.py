@@ -7,9 +7,10 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from nanochat.inference.dialogue import exchanges_to_forget, reply_parts
+from nanochat.runtime.errors import UserError
 from nanochat.serve.protocol import ApiError, ChatMessage, mend
 from nanochat.tokenizer.bpe import Tokenizer
-from nanochat.tokenizer.chat import Conversation, render
+from nanochat.tokenizer.chat import Conversation, render_prompt
 
 
 def joined(messages: list[ChatMessage]) -> str:
@@ -29,12 +30,18 @@ def chat_prompt(tokenizer: Tokenizer, messages: list[ChatMessage], room: int) ->
 
     def tokens_from(first: int) -> list[int]:
         conversation: Conversation = [{"role": "user", "content": joined(system + turns[first])}]
+        if tokenizer.template and system:  # a published model has a turn for it
+            conversation = [{"role": "system", "content": joined(system)}]
+            conversation.append({"role": "user", "content": joined(turns[first])})
         for reply, question in zip(turns[first + 1 :: 2], turns[first + 2 :: 2], strict=True):
             conversation.append({"role": "assistant", "content": reply_parts(joined(reply))})
             conversation.append({"role": "user", "content": joined(question)})
         if begun:
-            return render(tokenizer, [*conversation, {"role": "assistant", "content": begun}])[0][:-1]
-        return render(tokenizer, conversation)[0]
+            conversation.append({"role": "assistant", "content": begun})
+        try:
+            return render_prompt(tokenizer, conversation)
+        except UserError as error:  # it is a base model, or its template refuses
+            raise ApiError(400, str(error), "messages") from None
 
     first = 2 * exchanges_to_forget(len(turns) // 2, lambda count: len(tokens_from(2 * count)), room)
     return tokens_from(first), sum(map(len, turns[:first]))

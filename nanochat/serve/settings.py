@@ -23,6 +23,6 @@ class ServeSettings(DeviceSettings):
     max_tokens: int = 1024
     """The most tokens in a reply."""
     max_prompt_tokens: int | None = None
-    """The most tokens in a prompt. By default the model's context, and at least 1024."""
+    """The most tokens in a prompt. By default the model's context: at least 1024, and at most 8192 if published."""
     compile: bool = False
     """Compile the decoding step: a slow start, and faster tokens."""

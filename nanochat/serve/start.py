@@ -51,8 +51,8 @@ def serve(settings: ServeSettings, announce: Callable[[str], None]) -> None:
 def choose_limits(settings: ServeSettings, model: GPT) -> ServerLimits:
     """The cache is made once, with room in each row for the longest prompt and the longest reply."""
     shape = model.config
-    prompt_tokens = settings.max_prompt_tokens or max(shape.context, 1024)
-    row_bytes = 2 * shape.depth * shape.width * model.dtype.itemsize * (prompt_tokens + settings.max_tokens)
+    prompt_tokens = settings.max_prompt_tokens or max(min(shape.context, 4 * shape.usual_length), 1024)
+    row_bytes = shape.cache_bytes(model.dtype.itemsize) * (prompt_tokens + settings.max_tokens)
     memory = usable_memory(model.device)
     spare = memory - sum(weight.nbytes for weight in model.parameters())
     rows = settings.rows or max(1, min(MOST_ROWS, min(spare // 2, MOST_CACHE_BYTES) // row_bytes))

@@ -64,11 +64,11 @@ def _conversation(random: Random, split: str) -> Conversation:
     earlier = random.choices((0, 1, 2), weights=(75, 18, 7))[0]
     turns: Conversation = []
     for _ in range(earlier):
-        turns += small_talk(random) if random.random() < 0.25 else _sum(random, split)
-    return turns + _sum(random, split)
+        turns += small_talk(random) if random.random() < 0.25 else one_sum(random, split)
+    return turns + one_sum(random, split)
 
 
-def _sum(random: Random, split: str) -> Conversation:
+def one_sum(random: Random, split: str) -> Conversation:
     while True:
         a, sign, b = _number(random), random.choice("+-*/"), _number(random)
         if sign == "/" and b.isdigit() and 0 < int(b) < 500 and random.random() < 0.3:

@@ -8,7 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from nanochat.runtime.errors import require
-from nanochat.tasks import arc, arithmetic, chat_mix, gsm8k, humaneval, identity, mmlu, smoltalk, spelling, stories
+from nanochat.tasks import (
+    arc,
+    arithmetic,
+    chat_mix,
+    gsm8k,
+    humaneval,
+    identity,
+    mmlu,
+    primer,
+    smoltalk,
+    spelling,
+    stories,
+)
 from nanochat.tasks.task import Problem, Task
 
 MODULES: dict[str, Any] = {
@@ -23,6 +35,7 @@ MODULES: dict[str, Any] = {
     "arithmetic": arithmetic,
     "spelling": spelling,
     "stories": stories,
+    "primer": primer,
 }
 TASKS = tuple(name for name, module in MODULES.items() if hasattr(module, "load"))
 SCORABLE = tuple(name for name, module in MODULES.items() if hasattr(module, "problems"))

@@ -10,11 +10,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tiktoken
 
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import fingerprint, read_record, write_record
+
+if TYPE_CHECKING:
+    from nanochat.tokenizer.template import ChatTemplate
 
 # Text is first cut into words, numbers, punctuation and spaces, and merges never cross these cuts.
 SPLIT_PATTERNS = {
@@ -48,6 +52,8 @@ LONGEST_BLANK = 100_000
 
 
 class Tokenizer:
+    template: "ChatTemplate | None" = None  # only a published one has its own layout of a conversation
+
     def __init__(self, tokens: Sequence[bytes], pattern: str = SPLIT_PATTERNS[DEFAULT_SPLIT]) -> None:
         self.tokens = list(tokens)  # the ordinary ones; the special tokens take the ids after them
         self.pattern = pattern
@@ -55,6 +61,7 @@ class Tokenizer:
         special_ids = range(len(tokens), self.vocab_size)
         self.bos, self.user_start, self.user_end, self.assistant_start, self.assistant_end = special_ids[:5]
         self.python_start, self.python_end, self.output_start, self.output_end = special_ids[5:]
+        self.endings: tuple[int, ...] = self.assistant_end, self.bos  # of a reply, or of a document
         self._encoding = tiktoken.Encoding(
             "nanochat",
             pat_str=pattern,
@@ -80,6 +87,9 @@ class Tokenizer:
         for piece in safe_pieces(text):
             ids += self._encoding.encode_ordinary(piece)
         return ids
+
+    def encode_document(self, text: str) -> list[int]:
+        return [self.bos, *self.encode(text)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode(ids)
@@ -107,6 +117,10 @@ class Tokenizer:
     def load(cls, folder: Path, remedy: str = "Run `nanochat tokenizer` first.") -> "Tokenizer":
         record = read_record(folder / FILE_NAME, "tokenizer", remedy)
         try:
+            if "published" in record:
+                from nanochat.tokenizer.published import PublishedTokenizer
+
+                return PublishedTokenizer.stored(folder, record["published"])
             return cls([base64.b64decode(token) for token in record["tokens"]], record["pattern"])
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / FILE_NAME} is damaged ({error!r}). {remedy}") from None

@@ -10,6 +10,7 @@ The calculator's output is not learned: at inference the engine writes it, not t
 from collections.abc import Iterable
 from typing import Literal, NotRequired, TypedDict
 
+from nanochat.runtime.errors import require
 from nanochat.tokenizer.bpe import Tokenizer
 
 PartType = Literal["text", "python", "python_output"]
@@ -27,6 +28,13 @@ class Message(TypedDict):
 
 
 Conversation = list[Message]
+
+
+def chat_tokens(tokenizer: Tokenizer) -> list[int]:
+    """The special tokens that only conversations hold, as far as this tokenizer has them."""
+    turns = tokenizer.user_start, tokenizer.user_end, tokenizer.assistant_start, tokenizer.assistant_end
+    calculator = tokenizer.python_start, tokenizer.python_end, tokenizer.output_start, tokenizer.output_end
+    return [token for token in (*turns, *calculator) if token >= 0]
 
 
 def parts_of(message: Message) -> list[Part]:
@@ -52,6 +60,8 @@ def check_turns(conversation: Conversation) -> None:
 def render(tokenizer: Tokenizer, conversation: Conversation) -> tuple[list[int], list[bool]]:
     """Returns the token ids and, for each, whether the loss covers it."""
     check_turns(conversation)
+    if tokenizer.template:
+        return tokenizer.template.render(conversation)
     if conversation[0]["role"] == "system":  # there is no system token: it opens the first user message
         system, user, *rest = conversation
         conversation = [{"role": "user", "content": f"{text_of(system)}\n\n{text_of(user)}"}, *rest]
@@ -78,8 +88,20 @@ def render(tokenizer: Tokenizer, conversation: Conversation) -> tuple[list[int],
     return ids, mask
 
 
+def render_prompt(tokenizer: Tokenizer, conversation: Conversation) -> list[int]:
+    """Up to where the assistant speaks. A last reply is left open, to be continued."""
+    if tokenizer.template:
+        return tokenizer.template.prompt(conversation)
+    ids = render(tokenizer, conversation)[0]
+    return ids[:-1] if conversation[-1]["role"] == "assistant" else ids
+
+
 def render_question(tokenizer: Tokenizer, text: str) -> list[int]:
     """A user's turn, and the token after which the assistant speaks."""
+    require(
+        tokenizer.user_start >= 0,
+        "This is a base model: it only continues text, as in `nanochat generate`. `nanochat sft` teaches it to chat.",
+    )
     return [tokenizer.user_start, *tokenizer.encode(text), tokenizer.user_end, tokenizer.assistant_start]
 
 
@@ -90,7 +112,7 @@ def parse_reply(tokenizer: Tokenizer, tokens: Iterable[int]) -> list[Part]:
     closes: dict[int, PartType] = {tokenizer.python_end: "python", tokenizer.output_end: "python_output"}
     runs: list[tuple[PartType, list[int]]] = [("text", [])]
     for token in tokens:
-        if token in (tokenizer.assistant_end, tokenizer.bos):
+        if token in tokenizer.endings:
             break
         if token in opens:
             runs.append((opens[token], []))

@@ -52,7 +52,7 @@ def dpo(settings: DPOSettings) -> TrainingResult:
         # The settings and the pairs.
         world.on_each(settings.check)
         start = world.on_each(lambda: ModelFolder.open(settings.model))
-        context = settings.max_seq_len or start.config.context
+        context = settings.max_seq_len or start.config.usual_length
         pairs, held_out = world.on_each(lambda: open_pairs(settings, start.tokenizer, context))
         lrs = with_given(LEARNING_RATES, settings)
 

@@ -1,7 +1,7 @@
 """Which optimizer updates which parameters, and at what learning rate. Each parameter declares its role."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -23,7 +23,21 @@ class LearningRates:
     weight_decay: float = 0.28
 
 
+def for_published_model(lrs: LearningRates) -> LearningRates:
+    """Ours suit the large weights that they made. They would wipe out a model that was trained with smaller steps."""
+    return replace(
+        lrs,
+        unembedding_lr=lrs.unembedding_lr / 30,
+        embedding_lr=lrs.embedding_lr / 1000,
+        scalar_lr=lrs.scalar_lr / 30,
+        matrix_lr=lrs.matrix_lr / 10,
+    )
+
+
 def parameter_groups(model: GPT, lrs: LearningRates, batch_scale: float = 1.0, decay_scale: float = 1.0) -> list[Group]:
+    adapter_lr = lrs.matrix_lr / 20
+    if model.config.origin:
+        lrs = for_published_model(lrs)
     width_scale = math.sqrt(768 / model.config.width)  # Muon needs no such scaling; AdamW does
     head_lr = lrs.unembedding_lr * batch_scale * width_scale
     embedding_lr = lrs.embedding_lr * batch_scale * width_scale
@@ -39,6 +53,7 @@ def parameter_groups(model: GPT, lrs: LearningRates, batch_scale: float = 1.0, d
         Role.MATRIX: muon,
         Role.GATE: muon,
         Role.FIXED: AdamW(0.0, (0.8, 0.95), 0.0),
+        Role.ADAPTER: AdamW(adapter_lr, (0.8, 0.95), 0.0),
     }
     members: dict[Role, dict[str, nn.Parameter]] = {role: {} for role in rules}
     frozen: dict[str, nn.Parameter] = {}

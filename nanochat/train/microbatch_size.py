@@ -45,6 +45,7 @@ class Sizing:
 def activation_bytes(config: ModelConfig, fp8_scaling: str | None) -> float:
     """What a GPU's compiled forward pass keeps of each token for the backward pass, in bf16 or with fp8."""
     by_width, by_mlp = KEPT_BYTES[fp8_scaling]
+    by_mlp += 3 * config.is_standard  # an estimate: the gated MLP keeps two more tensors, and none is fused
     return config.depth * (by_width * config.width + by_mlp * config.mlp_width) + OUTSIDE_LAYERS * config.width
 
 

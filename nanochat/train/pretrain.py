@@ -120,7 +120,7 @@ def rows_for(start: ModelFolder, workspace: Path, context: int | None) -> str:
     stage = OutputDir(workspace / "rows", "rows")
     if stage.finished and stage.settings("")["tokenizer"] == start.tokenizer.fingerprint:
         return "rows"
-    corpus, context = Corpus.open(workspace), context or start.config.context
+    corpus, context = Corpus.open(workspace), context or start.config.usual_length
     name = f"rows-{corpus.fingerprint[:6]}-{start.tokenizer.fingerprint[:6]}-{context}"
     say(f"Packing the corpus with the tokenizer of {start.path}.")
     pack_corpus(corpus, workspace / name, start.path, context, crop=False, overwrite=False)

@@ -18,6 +18,7 @@ from nanochat.inference.dialogue import sample_replies
 from nanochat.inference.engine import Engine
 from nanochat.inference.rollouts import RolloutSampler, pass_at
 from nanochat.model.config import ModelConfig
+from nanochat.model.lora import add_adapters
 from nanochat.runtime.console import say
 from nanochat.runtime.files import fingerprint, read_record, write_record
 from nanochat.runtime.hardware import usable_memory
@@ -71,6 +72,7 @@ def rl(settings: RLSettings) -> TrainingResult:
             "--reward": FAILED if is_mended else reward and reward.fingerprint,
             "--task-data": fingerprint([(problem.question, problem.solution) for problem in problems]),
             "--num-iterations": settings.num_iterations,
+            "--lora-rank": settings.lora_rank,
             **stored_numerics(settings, dtype),
         }
         inputs = [settings.model, settings.task_data, file, settings.val_file, reward.path if reward else None]
@@ -84,6 +86,8 @@ def rl(settings: RLSettings) -> TrainingResult:
 
             # The model and the optimizer. The engine samples from the very weights that are trained.
             model = world.on_each(lambda: start.load(world.device, torch.float32))
+            if settings.lora_rank:
+                add_adapters(model, settings.lora_rank, settings.seed)
             groups = parameter_groups(model, lrs)
             trainer = build_trainer(settings, world, dtype, model, start.tokenizer, groups, steps=None)
             rows = cache_rows(settings, start.config, world, dtype)
@@ -140,7 +144,7 @@ def store_reward(folder: Path, name: str) -> None:
 
 def cache_rows(settings: RLSettings, model: ModelConfig, world: World, dtype: torch.dtype) -> int:
     """As many rollouts at once as an eighth of the memory holds."""
-    row = 2 * model.depth * model.width * dtype.itemsize * (settings.max_tokens + 256)
+    row = model.cache_bytes(dtype.itemsize) * (settings.max_tokens + 256)
     return max(1, min(256, usable_memory(world.device) // 8 // row))
 
 

@@ -27,6 +27,7 @@ OTHER_STAGES = ("corpus", "tokenizer", "rows", "eval_bundle", "logbook", "experi
 DEFAULT_FP8_SCALING = "delayed"
 RECIPE_MIXTURE = "smoltalk", "mmlu:3", "gsm8k:4", "identity:2", "arithmetic", "spelling"
 MOST_BATCH_TOKENS = 2**26  # a step is held in memory, and a budget is checked between steps
+MOST_LORA_RANK = 1024
 MOST_SAMPLES, MOST_ROLLOUTS = 2**10, 2**16  # of one problem, and of one step
 
 
@@ -215,7 +216,21 @@ class FinetuneSettings(TrainingSettings, FileSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTSettings(FinetuneSettings, SourceSettings):
+class AdapterSettings(FinetuneSettings):
+    lora_rank: int | None = None
+    """Train LoRA adapters of this rank, such as 16, and not the weights: far less memory. The model is saved merged."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "lora_rank")
+        require_at_most(self, lora_rank=MOST_LORA_RANK)
+        for name in ("fp8", "state", "embedding_lr", "unembedding_lr", "scalar_lr") if self.lora_rank else ():
+            unset = getattr(self, name, None) is None or getattr(self, name) is False
+            require(unset, f"{flag(name)} is for training all the weights. Leave out it or --lora-rank.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTSettings(AdapterSettings, SourceSettings):
     model: Path
     """The model folder to start from."""
     name: str = "sft"
@@ -239,7 +254,7 @@ class SFTSettings(FinetuneSettings, SourceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RLSettings(FinetuneSettings, RewardSettings):
+class RLSettings(AdapterSettings, RewardSettings):
     model: Path
     """The chat model to start from."""
     name: str = "rl"

@@ -18,12 +18,13 @@ from nanochat.data.rows import Rows
 from nanochat.evals.bpb import bits_per_byte
 from nanochat.inference.dialogue import sample_replies
 from nanochat.inference.engine import Engine
+from nanochat.model.lora import add_adapters
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import fingerprint, remove
 from nanochat.runtime.saves import latest_save, read_save
 from nanochat.runtime.settings import flag
-from nanochat.tokenizer.chat import Conversation
+from nanochat.tokenizer.chat import Conversation, chat_tokens
 from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.hyperparams import with_given
 from nanochat.train.run import (
@@ -55,9 +56,9 @@ def sft(settings: SFTSettings) -> TrainingResult:
     with training_machine(settings) as (world, dtype):
         # The settings, with the start model's context and batch as defaults.
         world.on_each(settings.check)
-        start = world.on_each(lambda: ModelFolder.open(settings.model))
+        start = world.on_each(lambda: ModelFolder.open(settings.model).for_chat())
         save = world.on_each_disk(lambda: open_moments(settings.state, start))
-        context = settings.max_seq_len or start.config.context
+        context = settings.max_seq_len or start.config.usual_length
         batch = settings.total_batch_size or max(1, start.batch // context) * context
         world.on_each(lambda: require_whole_rows(batch, context))
         dtype = training_dtype(settings, world, dtype, start.config)
@@ -74,6 +75,7 @@ def sft(settings: SFTSettings) -> TrainingResult:
             "--num-iterations": settings.num_iterations,
             "--total-batch-size": batch,
             "--max-seq-len": context,
+            "--lora-rank": settings.lora_rank,
             **stored_numerics(settings, dtype),
         }
         inputs = [settings.model, settings.state, settings.task_data, *(each.file for each in sources + held_out)]
@@ -90,6 +92,8 @@ def sft(settings: SFTSettings) -> TrainingResult:
 
             # The model and the optimizer.
             model = world.on_each(lambda: start.load(world.device, torch.float32))
+            if settings.lora_rank:
+                add_adapters(model, settings.lora_rank, settings.seed, chat_tokens(start.tokenizer))
             groups = parameter_groups(model, lrs)
             trainer = build_trainer(settings, world, dtype, model, start.tokenizer, groups, steps)
             if save:  # a resumed run then loads its own over them

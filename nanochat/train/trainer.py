@@ -19,6 +19,7 @@ from nanochat.checkpoint import save_model
 from nanochat.model.counts import count
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.lora import merged
 from nanochat.optim.rule import StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import duration, first_line, progress, say
@@ -266,4 +267,5 @@ class Trainer:
         return stop
 
     def _write_model(self, folder: Path, weights: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        weights = merged(self.model, weights)  # if it has adapters
         save_model(folder, self.model.config, weights, self.tokenizer, notes | {"total_batch_size": self._source.batch})

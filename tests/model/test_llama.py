@@ -1,12 +1,16 @@
-"""The standard architectures against their plain twins. tests/export/test_import.py compares them with transformers."""
+"""The standard architectures against their plain twins. tests/published/ compares them with transformers."""
 
 import pytest
 import torch
 
+from nanochat.checkpoint import ModelFolder
+from nanochat.cli.verbs import parse_flags
+from nanochat.costs.planner import make_estimate
 from nanochat.model.cache import KVCache
 from nanochat.model.config import ModelConfig
 from nanochat.model.kernels import PLAIN
 from nanochat.runtime.errors import UserError
+from tests.helpers import in_process, metrics
 from tests.models import CPU, FAST, random_model, relative_error
 
 TOKENS = torch.randint(1000, (3, 17), generator=torch.Generator().manual_seed(0))
@@ -53,3 +57,15 @@ def test_the_default_architecture_is_stored_as_the_first_release_stored_it():
 def test_a_shape_that_an_architecture_lacks_is_refused(options, message):
     with pytest.raises(UserError, match=message):
         ModelConfig.from_depth(4, vocab_size=512, **options)
+
+
+@pytest.mark.parametrize("flags", [(), ("--fp8",)])
+def test_pretrain_trains_it_and_plan_counts_the_same_model(workspace, flags):
+    shape = "--architecture", "qwen3", "--depth", "1", "--aspect-ratio", "128", "--head-dim", "32"
+    sizes = "--total-batch-size", 128, "--num-iterations", 12, "--eval-every", -1, "--core-metric-every", -1
+    in_process("pretrain", "--dir", workspace, "--name", "qwen3", *shape, *sizes, "--no-compile", *flags)
+    losses, folder = metrics(workspace / "qwen3"), ModelFolder.open(workspace / "qwen3/model")
+    assert losses[-1][1] < losses[0][1] - 0.2 and folder.config.kv_heads == 2
+    figures = make_estimate(parse_flags("plan", [*shape, "--vocab-size", "1000", "--max-seq-len", "64"])).figures
+    assert figures["parameters"] == sum(shape.numel() for shape in folder.shapes().values())
+    assert figures["flops_per_token"] == 6 * 128 * (128 + 64 + 64 + 128 + 3 * 384 + 1024) + 12 * 128 * 64

@@ -1,0 +1,46 @@
+"""From `hf:NAME` to a transformers folder on this disk. Only the files that we read are fetched: no code, no pickle."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from nanochat.published import read
+from nanochat.runtime.console import first_line, say
+from nanochat.runtime.errors import RunError, UserError, require
+from nanochat.runtime.files import file_sha256
+
+SMALL_FILES = read.DEFINITION, read.TOKENIZER_CONFIG, read.TEMPLATE, read.GENERATION_CONFIG, read.INDEX
+
+
+def download_model(name: str) -> Path:
+    """`name` is OWNER/NAME, with an optional @REVISION. What we cannot compute is refused before its weights."""
+    repo, _, revision = name.partition("@")
+    require(
+        re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo),
+        f"hf:{name} is neither a folder nor a model's name. Write it as hf:OWNER/NAME.",
+    )
+    say(f"Fetching {name} from the Hugging Face Hub.")
+    try:
+        folder = Path(snapshot_download(repo, revision=revision or None, allow_patterns=["config.json", *SMALL_FILES]))
+        read.read_config(folder, name)
+        weights = read.weight_files(folder)
+        snapshot_download(repo, revision=folder.name, allow_patterns=weights)  # from the same commit
+        for path in (folder / file for file in weights):
+            blob = path.resolve()  # a large file is cached under its SHA-256
+            if re.fullmatch("[0-9a-f]{64}", blob.name) and file_sha256(blob) != blob.name:
+                blob.unlink()
+                path.unlink()
+                raise RunError(f"{path.name} of {name} does not match its checksum. Run the same command again.")
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise UserError(
+            f"The Hub has no model {name} that you may read ({first_line(error)}). "
+            "Check the name. If it is private or gated, get access on its page and set HF_TOKEN."
+        ) from None
+    except RunError:
+        raise
+    except Exception as error:  # the Hub's client, its HTTP library and Xet each have their own
+        raise RunError(
+            f"Could not download {name}: {first_line(error)} Check the name and the network, and run it again."
+        ) from None
+    return folder

@@ -1,0 +1,153 @@
+"""A transformers folder as our config, tokenizer and weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from torch import Tensor
+
+from nanochat.model.architectures import build_model
+from nanochat.model.config import ModelConfig
+from nanochat.published.names import transformers_name
+from nanochat.published.shape import model_config
+from nanochat.runtime.console import first_line
+from nanochat.runtime.errors import UserError, require
+from nanochat.tokenizer.published import DEFINITION, PublishedTokenizer, TokenRoles
+from nanochat.tokenizer.template import compile_template
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+TEMPLATE, TOKENIZER_CONFIG, GENERATION_CONFIG = "chat_template.jinja", "tokenizer_config.json", "generation_config.json"
+PRECISIONS = torch.float32, torch.bfloat16, torch.float16
+
+
+def read_model(folder: Path, origin: str) -> tuple[ModelConfig, dict[str, Tensor], PublishedTokenizer]:
+    config = read_config(folder, origin)
+    with reading(folder / DEFINITION):
+        tokenizer = read_tokenizer(folder, config)
+    return *read_weights(folder, config), tokenizer
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # json, jinja, tokenizers and safetensors each have their own
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(f"Cannot read {path}: {cause}. Download or save the model again.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def read_config(folder: Path, origin: str) -> ModelConfig:
+    require((folder / "config.json").exists(), f"{origin} has no config.json. Name a model saved by transformers.")
+    with reading(folder / "config.json"):
+        return model_config(read_json(folder / "config.json"), origin)
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    with reading(folder / INDEX):
+        return sorted({Path(name).name for name in read_json(folder / INDEX)["weight_map"].values()})
+
+
+def read_weights(folder: Path, config: ModelConfig) -> tuple[ModelConfig, dict[str, Tensor]]:
+    """In the precision that they were published in."""
+    theirs: dict[str, Tensor] = {}
+    for name in weight_files(folder):
+        require(
+            (folder / name).exists(),
+            f"{config.origin} has no {name}. Only safetensors are read, since a pickle can run code: "
+            "download it whole, or load it in transformers and call save_pretrained.",
+        )
+        with reading(folder / name), ExitStack() as stack:
+            file = stack.enter_context(safe_open(folder / name, framework="pt"))
+            theirs |= {key: file.get_tensor(key) for key in file.keys() if "rotary_emb" not in key}  # noqa: SIM118
+    head, embedding = theirs.get("lm_head.weight"), theirs.get("model.embed_tokens.weight")
+    if config.tied_embeddings and head is not None:  # some store the table twice; if the two differ, both count
+        if embedding is None or torch.equal(head, embedding):
+            theirs["model.embed_tokens.weight"] = theirs.pop("lm_head.weight")
+        else:
+            config = replace(config, tied_embeddings=False)
+
+    with torch.device("meta"):
+        places = dict(build_model(config).named_parameters())
+    weights = {}
+    for name, place in places.items():
+        key, padding = transformers_name(name), 0
+        if name in ("embedding", "head.weight"):
+            padding = config.padded_vocab_size - config.vocab_size
+        require(key in theirs, f"{config.origin} lacks the weight {key}. Download or save the model again.")
+        weight, shape = theirs.pop(key), (len(place) - padding, *place.shape[1:])
+        require(weight.dtype in PRECISIONS, f"{key} of {config.origin} is {weight.dtype}. Take an unquantized copy.")
+        require(weight.shape == shape, f"{key} of {config.origin} is {tuple(weight.shape)}; config.json says {shape}.")
+        weights[name] = F.pad(weight, (0, 0, 0, padding)) if padding else weight
+    require(not theirs, f"{config.origin} has the weight {min(theirs, default='')}, which nanochat does not compute.")
+    return config, weights
+
+
+def read_tokenizer(folder: Path, config: ModelConfig) -> PublishedTokenizer:
+    require(
+        (folder / DEFINITION).exists(),
+        f"{config.origin} has no {DEFINITION}. Load its tokenizer in transformers, and call save_pretrained.",
+    )
+    backend = tokenizers.Tokenizer.from_str((folder / DEFINITION).read_text(encoding="utf-8-sig"))
+    require(
+        any(kind in repr(backend.decoder) for kind in ("ByteLevel", "ByteFallback", "Metaspace")),
+        f"{config.origin} has a tokenizer with the decoder {backend.decoder}, whose bytes nanochat cannot tell.",
+    )
+    require(
+        (size := max(backend.get_vocab().values()) + 1) <= config.vocab_size,
+        f"The tokenizer of {config.origin} has {size:,} tokens, and the model {config.vocab_size:,}. Use its own.",
+    )
+    settings = read_json(folder / TOKENIZER_CONFIG)
+    named = {key: settings[key] for key in ("bos_token", "eos_token", "pad_token", "unk_token") if settings.get(key)}
+    variables = {key: token["content"] if isinstance(token, dict) else token for key, token in named.items()}
+    stated = [backend.token_to_id(variables.get("eos_token", ""))]
+    for name in (GENERATION_CONFIG, "config.json"):
+        given = read_json(folder / name).get("eos_token_id")
+        stated += given if isinstance(given, list) else [given]
+    ends = [token for token in dict.fromkeys(stated) if token is not None and backend.id_to_token(token)]
+    require(ends, f"{config.origin} names no token that ends a text. Set eos_token in its {TOKENIZER_CONFIG}.")
+    bos = backend.token_to_id(variables.get("bos_token", ""))
+    roles = TokenRoles(config.vocab_size, ends[0] if bos is None else bos, ends)
+
+    template = settings.get("chat_template")
+    if (folder / TEMPLATE).exists():
+        template = (folder / TEMPLATE).read_text(encoding="utf-8-sig")
+    elif isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}.get("default")
+    control = [roles.bos, *ends]
+    if template:
+        with reading(folder / (TEMPLATE if (folder / TEMPLATE).exists() else TOKENIZER_CONFIG)):
+            between_turns = tokens_after_reply(backend, template, variables)
+        # Some base models come with a template that they never learned. They would not stop at its end of a turn.
+        if closing := [token for token in between_turns if token in ends][:1]:
+            ends, control = list(dict.fromkeys(closing + ends)), control + between_turns
+            roles = replace(roles, ends=ends, template=template, template_variables=variables)
+    added = backend.get_added_tokens_decoder()
+    unguarded = [token for token in control if token not in added or not added[token].special]
+    backend.add_special_tokens([backend.id_to_token(token) for token in unguarded])  # or text could spell them
+    return PublishedTokenizer(backend.to_str(), roles)
+
+
+def tokens_after_reply(backend: tokenizers.Tokenizer, template: str, variables: dict[str, str]) -> list[int]:
+    """The added tokens that a template writes from the end of one reply to the start of the next."""
+    turns = [("user", "Hi"), ("assistant", "The reply"), ("user", "Hi")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    text = compile_template(template).render(messages=messages, add_generation_prompt=True, **variables)
+    added = backend.get_added_tokens_decoder()
+    ids = backend.encode(text.partition("The reply")[2], add_special_tokens=False).ids
+    return [token for token in ids if token in added and added[token].content.strip()]
