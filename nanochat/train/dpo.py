@@ -18,6 +18,7 @@ from nanochat.data.held_out import split
 from nanochat.data.mixture import truncate
 from nanochat.data.preferences import Preference, read_preferences
 from nanochat.evals.results import wilson_interval
+from nanochat.model.lora import add_adapters
 from nanochat.runtime.console import progress, say
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import atomic
@@ -60,6 +61,7 @@ def dpo(settings: DPOSettings) -> TrainingResult:
             **{flag(name): getattr(settings, name) for name in ("beta", "pairs_per_step", "num_iterations")},
             **{flag(name): settings.stored_file(getattr(settings, name)) for name in ("data", "val")},
             "--model": start.fingerprint,
+            "--lora-rank": settings.lora_rank,
             "--max-seq-len": context,
             **stored_numerics(settings, dtype),
         }
@@ -71,6 +73,8 @@ def dpo(settings: DPOSettings) -> TrainingResult:
 
             # The model and the optimizer. The weights are still the start model's, even if the run will resume.
             model = world.on_each(lambda: start.load(world.device, torch.float32))
+            if settings.lora_rank:
+                add_adapters(model, settings.lora_rank, settings.seed)
             groups = parameter_groups(model, lrs)
             trainer = build_trainer(settings, world, dtype, model, start.tokenizer, groups, steps=None)
             measured = with_start_log_odds(trainer, pairs + held_out, run.folder / START_LOG_ODDS)

@@ -306,7 +306,7 @@ class RLSettings(AdapterSettings, RewardSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPOSettings(FinetuneSettings):
+class DPOSettings(AdapterSettings):
     model: Path
     """The chat model to start from."""
     data: Path

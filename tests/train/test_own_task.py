@@ -18,6 +18,7 @@ from tests import helpers
 from tests.data.workspaces import json_lines, write_files
 from tests.helpers import ROOT, in_process, metrics
 from tests.models import CPU
+from tests.published_models import CHATML, tiny_model, tiny_tokenizer
 from tests.toy import distance, weights_bytes
 
 QUESTIONS = "question,answer\n" + "".join(f"Item {n}?,yes\n" for n in range(20))
@@ -143,6 +144,27 @@ def test_a_failed_reward_loses_nothing_and_a_changed_one_is_another_run(workspac
         assert metrics(workspace / "broken", key) == metrics(workspace / "whole", key)
     with pytest.raises(UserError, match=r"--reward was f \("):
         in_process(*rl(workspace, "broken", *reward, most=10**8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("template", "lora_rank"), [(CHATML, 4), (None, None)], ids=["instruct", "base"])
+def test_a_published_model_learns_a_task_a_reward_and_a_preference(tmp_path, template, lora_rank):
+    tiny_model(tmp_path / "theirs", tokenizer=tiny_tokenizer(template))
+    pairs = [{"prompt": f"Item {n}?", "chosen": "no", "rejected": "yes"} for n in range(20)]
+    write_files(tmp_path, {"q.csv": QUESTIONS, "r.py": REWARD.format(most=10**9), "p.jsonl": json_lines(pairs)})
+    file, common = tmp_path / "q.csv", {"dir": tmp_path, "no_compile": True, "val": 0.2}
+    rates = {"matrix_lr": 0.2, "unembedding_lr": 0.2, "embedding_lr": 1.0}  # for random weights
+    sizes = {"max_seq_len": 128, "total_batch_size": 256, "num_iterations": 30, "eval_every": 30}
+    taught = nanochat.sft(model=f"hf:{tmp_path}/theirs", data=file, **common, **rates, **sizes)
+    score = nanochat.evaluate(dir=tmp_path, model=taught.model_path, suite="chat", tasks=file, max_per_task=4)
+    assert score["tasks"]["q.csv"]["accuracy"] == 1 and taught.summary["val_bpb"] < 0.5
+
+    common |= {"model": taught.model_path, "lora_rank": lora_rank}
+    rewarded = nanochat.rl(task=file, reward=f"{tmp_path}/r.py:f", max_tokens=6, num_samples=4, **common)
+    assert rewarded.summary["val_reward"] == pytest.approx(0.5, abs=0.1)  # "yes" has one e
+    preferred = nanochat.dpo(data=tmp_path / "p.jsonl", pairs_per_step=4, **common)
+    assert preferred.summary["val_accuracy"] == 1
+    assert metrics(tmp_path / "dpo")[0][1] == pytest.approx(math.log(2), abs=1e-5)
 
 
 @pytest.mark.slow
