@@ -53,6 +53,7 @@ def start_estimate(recipe: str, toy: bool, scratch: Path) -> subprocess.Popen[by
     """On the CPU, while the GPU works."""
     options = ["--recipe", recipe, "--json", str(scratch / f"{recipe}.estimate"), *["--toy"] * toy]
     arguments, env = [sys.executable, "-m", "dev.h100_step", *options], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    env.pop("TRITON_INTERPRET", None)
     return subprocess.Popen(arguments, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 

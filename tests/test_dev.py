@@ -4,24 +4,41 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, shared
+from tests.helpers import ROOT, missing, shared
 
 
-def test_the_gpu_check_needs_few_libraries_and_outlives_a_failing_part(tmp_path):
+def gpu_check(folder, *flags, **env):
     for name in ("tiktoken", "tyro", "rich", "pyarrow", "yaml", "psutil", "huggingface_hub", "rustbpe"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError")
-    env = os.environ | {"PYTHONPATH": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    flags = ["--toy", "--peer", tmp_path, "--parts", "peer", "kernels", "curves", "d22"]
-    result = subprocess.run(["bash", ROOT / "dev/gpu_check.sh", *flags], cwd=tmp_path, env=env, capture_output=True)
-    parts = json.loads((tmp_path / "gpu_check.json").read_text())["parts"]
-    assert result.returncode == 1 and [name for name in parts if "error" in parts[name]] == ["peer"], parts
+        (folder / f"{name}.py").write_text("raise ImportError")
+    env |= {"PYTHONPATH": str(folder), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    arguments = ["bash", ROOT / "dev/gpu_check.sh", "--toy", *flags]
+    result = subprocess.run(arguments, cwd=folder, env=os.environ | env, capture_output=True)
+    return result.returncode, json.loads((folder / "gpu_check.json").read_text())["parts"]
+
+
+def test_the_gpu_check_needs_few_libraries_and_outlives_a_failing_part(tmp_path, trained_workspace):
+    flags = ["--peer", tmp_path, "--rows", trained_workspace / "rows", "--parts", "peer", "kernels", "curves"]
+    code, parts = gpu_check(tmp_path, *flags)
+    assert code == 1 and [name for name in parts if "error" in parts[name]] == ["peer"], parts
     assert all(parts["kernels"][name] for name in ("SDPA", "fp8", "loss", "cache", "fixed-shape decoding"))
-    assert parts["curves"]["agree"] and parts["curves"]["fp8_ran"]
-    assert parts["d22"]["projected_minutes_on_eight"] == pytest.approx(5312 * parts["d22"]["step_seconds"] / 60)
+    assert parts["curves"]["agree"] and parts["curves"]["real_text"]
+    assert list(parts["curves"]["final_losses"]) == ["bf16", "dynamic", "delayed"]
+
+
+@pytest.mark.slow
+def test_the_gpu_check_times_each_lever_and_sets_the_step_beside_its_estimate(tmp_path):
+    if not find_spec("triton"):
+        missing("needs Triton, which exists for Linux only")
+    code, parts = gpu_check(tmp_path, "--parts", "d22", TRITON_INTERPRET="1")
+    step = parts["d22"]
+    assert code == 0 and step["compiled_gradients"] == "agree" and step["estimated_ms"] > 0, step
+    assert step["projected_minutes_on_eight"] == pytest.approx(5312 * step["measured_ms"] / 60_000)
+    assert len(step["levers"]) == 9 and all(seconds > 0 for seconds in step["levers"].values())
 
 
 def test_collectives_start_inside_the_backward_pass_and_between_updates(tmp_path):

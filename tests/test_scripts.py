@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+from importlib.util import find_spec
 
 import pyarrow.parquet as pq
 import pytest
@@ -15,9 +16,10 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.inference.dialogue import Dialogue
 from nanochat.inference.engine import Engine
+from nanochat.kernels.choose_fp8 import TRITON_FILES
 from nanochat.tasks.task import split_of
 from tests.fake_hub import FakeHub
-from tests.helpers import ROOT, metrics, shared
+from tests.helpers import ROOT, metrics, missing, shared
 from tests.models import CPU, FAST
 from tests.toy import snapshot, started, wait_for_step
 
@@ -138,7 +140,12 @@ def test_the_speedrun_at_toy_size_is_interrupted_resumed_and_repeated(tmp_path):
             process.send_signal(signal.SIGTERM)
             assert process.wait(120) != 0
     log = (tmp_path / "log").read_text()
-    assert "2 x cpu in float32 with fp8" in log and "stopped: SIGTERM" in log and not (out / "sft").exists()
+    assert (
+        "2 x cpu in float32 with fp8" in log
+        and "fp8 uses delayed scaling." in log
+        and "stopped: SIGTERM" in log
+        and not (out / "sft").exists()
+    )
 
     result = run(SPEEDRUN, env)  # the Hub is gone: all was fetched before training began
     assert result.returncode == 0 and "Resuming from step" in result.stderr, result.stderr
@@ -171,3 +178,27 @@ def test_the_quickstarts_model_uses_its_calculator(quickstart):
             match = re.fullmatch(r"<<.+=.+>>.* (-?\d+\.?\d*)", reply)
             verdicts.append(bool(match) and float(match[1]) == pytest.approx(truth, rel=1e-6))
     assert sum(verdicts) >= 180
+
+
+@pytest.mark.slow
+def test_the_speedrun_goes_from_real_text_to_a_reply_through_our_triton_kernels(tmp_path):
+    """In Triton's interpreter."""
+    if not find_spec("triton"):
+        missing("needs Triton, which exists for Linux only")
+    (text := tmp_path / "text").mkdir()
+    for shard in sorted(shared("data/text").glob("*.parquet"))[:2]:
+        pq.write_table(pq.read_table(shard).slice(0, 60), text / shard.name)
+    env = {
+        **dict.fromkeys(["TRITON_INTERPRET", "SKIP_DOCTOR", "HF_HUB_OFFLINE"], "1"),
+        **{"NANOCHAT_DIR": str(tmp_path / "out"), "DEVICE_TYPE": "cpu", "SOURCE": str(text), "SFT_DATA": "identity"},
+        **{"BUNDLE": str(shared("data/eval_bundle")), "TASK_DATA": str(shared("data/tasks"))},
+        **{"VOCAB_SIZE": "320", "SEQ_LEN": "128", "EVAL_FLAGS": "--max-per-task 1"},
+        "PRETRAIN_FLAGS": "--depth 1 --total-batch-size 128 --num-iterations 6 --eval-tokens 512 "
+        "--core-metric-every -1 --no-compile --fp8",
+        "SFT_FLAGS": "--num-iterations 2 --no-compile",
+    }
+    result = run(SPEEDRUN, env)
+    assert result.returncode == 0, result.stderr
+    assert f"fp8 uses delayed scaling and our Triton kernels: {', '.join(TRITON_FILES)}." in result.stderr
+    assert "Not using" not in result.stderr and len(metrics(tmp_path / "out/base", "fp8_saturated")) == 6
+    assert run(["bash", "-c", result.stdout.splitlines()[-1] + " --prompt Hi --max-tokens 2"], env).returncode == 0

@@ -27,7 +27,7 @@ def squash(raw: Tile, CAP: tl.constexpr) -> Tile:
 
 @triton.jit
 def loss_kernel(
-    raw: Pointer, targets: Pointer, losses: Pointer, totals: Pointer, N: Scalar, vocab_size: Scalar,
+    raw: Pointer, targets: Pointer, losses: Pointer, totals: Pointer, N: tl.constexpr, vocab_size: Scalar,
     CAP: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)

@@ -24,7 +24,7 @@ SETTINGS: dict[str, Any] = {"ROWS": ROWS, "COLUMNS": COLUMNS, "DEPTH": DEPTH, "n
 
 @triton.jit
 def product_tile(
-    a: Descriptor, b: Descriptor, N: Scalar, K: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    a: Descriptor, b: Descriptor, N: Scalar, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, FAST: tl.constexpr,
 ) -> tuple[Tile, Scalar, Scalar]:  # fmt: skip
     """This program's tile of a @ b.T, and where it starts. Neighbouring programs share rows of a, and all of b fits
@@ -50,7 +50,7 @@ def store_tiles(values: Descriptor, transposed: Descriptor, x: Tile, row: Scalar
 @triton.jit
 def forward_kernel(
     x: Descriptor, up: Descriptor, unscale: Pointer, scale: Pointer, relu_scale: Pointer, values: Descriptor,
-    transposed: Descriptor, amax: Pointer, relu8: Descriptor, N: Scalar, K: Scalar, ROWS: tl.constexpr,
+    transposed: Descriptor, amax: Pointer, relu8: Descriptor, N: Scalar, K: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     total, row, column = product_tile(x, up, N, K, ROWS, COLUMNS, DEPTH, FAST=True)
@@ -64,7 +64,7 @@ def forward_kernel(
 @triton.jit
 def backward_kernel(
     gradient: Descriptor, down: Descriptor, relu8: Descriptor, unscale: Pointer, scale: Pointer, values: Descriptor,
-    transposed: Descriptor, amax: Pointer, N: Scalar, K: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    transposed: Descriptor, amax: Pointer, N: Scalar, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     total, row, column = product_tile(gradient, down, N, K, ROWS, COLUMNS, DEPTH, FAST=False)
