@@ -29,17 +29,18 @@ def check_compiled_gradients(model: GPT, kernels: Kernels, shape: tuple[int, int
     for weight in small.parameters():
         noise = torch.randn(weight.shape, generator=generator, device=device) / (2 * model.config.width**0.5)
         weight.data = (weight.data + noise).to(model.dtype if weight.ndim == 2 else torch.float32)
-    tokens, targets = torch.randint(model.config.vocab_size, (2, *shape), generator=generator, device=device)
+    # The task is to repeat each token, with a head that has begun to. On random targets a scalar's gradient would be
+    # a sum of noise, which may come out near zero, and any difference would then look large.
+    tokens = torch.randint(model.config.vocab_size, shape, generator=generator, device=device)
+    for head in (weight for _, weight, declaration in declared_parameters(small) if declaration.role == Role.HEAD):
+        head.data = small.embedding.data * (4 / model.config.width)
+    compared = {name: weight for name, weight, each in declared_parameters(small) if each.role != Role.FIXED}
 
     def gradients(kernels: Kernels) -> dict[str, Tensor]:
         small.zero_grad()
-        (small.loss(tokens, targets, kernels) / tokens.numel()).backward()
-        named = {
-            n: w.grad.to_dense()
-            for n, w, d in declared_parameters(small)
-            if w.grad is not None and d.role != Role.FIXED
-        }
-        scalars = [named.pop(name) for name in list(named) if named[name].ndim == 0]  # one alone may be near zero
+        (small.loss(tokens, tokens, kernels) / tokens.numel()).backward()
+        named = {name: weight.grad.to_dense() for name, weight in compared.items() if weight.grad is not None}
+        scalars = [named.pop(name) for name in list(named) if named[name].ndim == 0]
         return named | ({"the scalars": torch.stack(scalars)} if scalars else {})
 
     scales = Scales(small, World(device))

@@ -172,10 +172,23 @@ def sound_fused_methods(model: GPT, world: World) -> dict[Any, Any]:
     return sound
 
 
+def needed(names: Collection[str], model: GPT, fp8: DelayedScaling) -> list[str]:
+    """Without the kernels that nothing in this model would call."""
+    called = {
+        "squared_relu": Block.mlp in fp8.methods,
+        "rope_norm": SelfAttention.qkv in fp8.methods,
+        "capped_loss": isinstance(model, GPT),
+    }
+    return [name for name in names if called.get(TRITON_FILES[name], True)]
+
+
+def triton_in_use(kernels: Kernels) -> tuple[str, ...]:
+    return kernels.fp8.triton if isinstance(kernels.fp8, DelayedScaling) else ()
+
+
 def add_rows_for(kernels: Kernels) -> Callable[..., None]:
     """What the optimizer needs for the sparse gradients that these kernels' lookups give."""
-    in_use = isinstance(kernels.fp8, DelayedScaling) and "add_rows" in kernels.fp8.triton
-    return triton_kernel("add_rows") if in_use else add_rows
+    return triton_kernel("add_rows") if "add_rows" in triton_in_use(kernels) else add_rows
 
 
 def delayed_scaling(kernels: Kernels, methods: dict[Any, Any], triton: list[str]) -> Kernels:

@@ -5,6 +5,7 @@ All of it happens before the first update, while a fault still costs nothing.
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,29 +67,49 @@ def assemble(
     tuner = Tuner(world, choices) if on_gpu else None
     if tuner:
         kernels, attention = tuner.attention(kernels, config, (size, sizing.row_length), dtype)
-    examples = Examples(config, size, sizing.row_length, kernels.chunk_logits, world.device, dtype)
     if scaling == "dynamic":
         kernels = replace(kernels, fp8=DynamicScaling())
     elif scaling:
-        triton = choose_fp8.sound_triton_kernels(world, examples, wishes.triton)
-        triton = tuner.triton(triton, examples, kernels.compile) if tuner else triton
-        kernels = choose_fp8.delayed_scaling(kernels, choose_fp8.sound_fused_methods(model, world), triton)
+        kernels = replace(kernels, fp8=DelayedScaling(methods=choose_fp8.sound_fused_methods(model, world)))
 
+    def with_triton(kernels: Kernels, names: Collection[str], rows: int) -> Kernels:
+        if not isinstance(kernels.fp8, DelayedScaling):
+            return kernels
+        examples = Examples(config, rows, sizing.row_length, kernels.chunk_logits, world.device, dtype)
+        sound = choose_fp8.sound_triton_kernels(world, examples, choose_fp8.needed(names, model, kernels.fp8))
+        sound = tuner.triton(sound, examples, kernels.compile) if tuner else sound
+        return choose_fp8.delayed_scaling(kernels, dict(kernels.fp8.methods), sound)
+
+    kernels, checked = with_triton(kernels, wishes.triton, size), (size, kernels.chunk_logits)
     optimizer = make_optimizer(model, groups, world, dtype, kernels, wishes.reduce_in_bf16)
     release_memory()
     if on_gpu:
         optimizer.open_connections()
-    try:
-        size = fit_device_batch(model, optimizer, kernels, world, sizing, size)
-        if tuner:
-            kernels = tune_and_check(model, optimizer, kernels, tuner, (size, sizing.row_length), wishes.is_recipe)
-    except CompilerFailed as failure:
-        give_up_compiling(world, str(failure), wishes.is_recipe)
-        kernels, optimizer.compile = replace(kernels, compile=uncompiled), uncompiled
-        kernels = kernels if kernels.fp8 and fp8_pays(kernels, world) else replace(kernels, fp8=None)
-        size = fit_device_batch(model, optimizer, kernels, world, sizing, size)
-    announce(kernels, world, dtype, attention)
-    return Assembly(kernels, optimizer, size)
+    while True:
+        try:
+            size = fit_device_batch(model, optimizer, kernels, world, sizing, size)
+            if tuner:
+                shape = size, sizing.row_length
+                kernels = tuner.whole_passes(kernels, partial(run_pass, model, optimizer, shape), wishes.is_recipe)
+                if (size, kernels.chunk_logits) != checked:  # the run's real shapes have turned out to be others
+                    kernels = with_triton(kernels, choose_fp8.triton_in_use(kernels), size)
+                tuner.save()
+                require_sound_gradients(model, kernels, world, shape)
+            announce(kernels, world, dtype, attention)
+            return Assembly(kernels, optimizer, size)
+        except CompilerFailed as failure:
+            kernels = step_down(kernels, world, str(failure), wishes.is_recipe)
+            optimizer.compile = forgiving(kernels.compile)
+
+
+def step_down(kernels: Kernels, world: World, reason: str, must_compile: bool) -> Kernels:
+    """After compiled code has failed: first without our Triton kernels, and then without the compiler."""
+    if isinstance(kernels.fp8, DelayedScaling) and kernels.fp8.triton:
+        say(f"Not using our Triton kernels: in compiled code, {reason}")
+        return choose_fp8.delayed_scaling(kernels, dict(kernels.fp8.methods), [])
+    give_up_compiling(world, reason, must_compile)
+    kernels = replace(kernels, compile=uncompiled)
+    return kernels if kernels.fp8 and fp8_pays(kernels, world) else replace(kernels, fp8=None)
 
 
 def fp8_pays(kernels: Kernels, world: World) -> bool:
@@ -107,13 +128,12 @@ def make_optimizer(
     return ShardedOptimizer(*arguments)
 
 
-def tune_and_check(
-    model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, tuner: Tuner, shape: tuple[int, int], keep_fp8: bool
-) -> Kernels:
-    def run_pass(variant: Kernels) -> None:
-        if failure := rehearse(model, optimizer, variant, shape):
-            raise RuntimeError(failure)
+def run_pass(model: GPT, optimizer: ShardedOptimizer, shape: tuple[int, int], kernels: Kernels) -> None:
+    if failure := rehearse(model, optimizer, kernels, shape):
+        raise RuntimeError(failure)
 
+
+def require_sound_gradients(model: GPT, kernels: Kernels, world: World, shape: tuple[int, int]) -> None:
     def check() -> None:
         try:
             check_compiled_gradients(model, kernels, shape)
@@ -122,10 +142,7 @@ def tune_and_check(
                 raise
             say("warning: there is no room to compare the compiled gradients with eager ones.")
 
-    kernels = tuner.whole_passes(kernels, run_pass, keep_fp8)
-    tuner.save()
-    failure = kernels.compile is not uncompiled and failure_of(tuner.world, check)
+    failure = kernels.compile is not uncompiled and failure_of(world, check)
     release_memory()
     if failure:
         raise CompilerFailed(failure)
-    return kernels

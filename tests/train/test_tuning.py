@@ -36,7 +36,7 @@ def start(tmp_path, monkeypatch):
             work()
             if work.func is tuning.attend_and_back:
                 return costs[used[0]]
-            return 1 + bool(costs) * 0.5 * bool(work.args[0].fp8)  # fp8 loses
+            return 1 + bool(costs) * 0.5 * bool(work.args[-1].fp8)  # fp8 loses
 
         monkeypatch.setattr(trials, "seconds", seconds)
         monkeypatch.setattr(World, "on_gpu", True)
@@ -149,3 +149,11 @@ def test_kernels_chosen_by_window_trace_without_a_break():
 def test_prompts_do_not_get_the_kernel_that_was_timed_on_rows():
     kernels = replace(FAST, attention=cudnn_attention, attentions={"usual": sdpa_attention, "cuDNN": cudnn_attention})
     assert (kernels.for_inference().attention, kernels.for_validation().attention) == (sdpa_attention, cudnn_attention)
+
+
+def test_if_compiled_code_fails_with_our_triton_kernels_a_recipe_goes_on_without_them(start, monkeypatch, capsys):
+    monkeypatch.setattr(choose_fp8, "sound_triton_kernels", lambda world, examples, names: ["transpose"])
+    monkeypatch.setattr(choose_fp8, "triton_kernel", lambda name: lambda values: 1 / 0)
+    kernels = start(is_recipe=True)[1]
+    assert kernels.fp8.triton == () and kernels.compile is not uncompiled
+    assert "Not using our Triton kernels: in compiled code, ZeroDivisionError" in capsys.readouterr().err
