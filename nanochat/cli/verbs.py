@@ -5,6 +5,7 @@ A verb imports torch only inside `main`, so that `--help` and a mistyped flag an
 
 import importlib
 import time
+from collections import Counter
 from contextlib import nullcontext
 from inspect import get_annotations
 from types import ModuleType
@@ -12,6 +13,7 @@ from typing import Any
 
 from nanochat.remote.command import mirrored
 from nanochat.runtime.command_log import logged
+from nanochat.runtime.console import say
 
 VERBS = {
     "quickstart": "run every stage at laptop size, then chat",
@@ -53,22 +55,34 @@ def settings_of(verb: str) -> type:
     return get_annotations(command_of(verb).main)["settings"]
 
 
+def rewritten(verb: str, flags: list[str]) -> list[str]:
+    """For a verb whose values are themselves flags, or whose flags add up."""
+    return getattr(command_of(verb), "rewrite_flags", list)(flags)
+
+
 def parse_flags(verb: str, flags: list[str]) -> Any:
     import tyro
 
-    command = command_of(verb)
     return tyro.cli(
         settings_of(verb),
-        args=getattr(command, "rewrite_flags", list)(flags),  # for a verb whose values are themselves flags
+        args=rewritten(verb, flags),
         prog=f"nanochat {verb}",
         description=VERBS[verb][0].upper() + VERBS[verb][1:] + ".",
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
 
 
+def warn_of_repeats(words: list[str]) -> None:
+    """The last one wins, which lets a script's user override its flags. But it must not win in silence."""
+    names = Counter(word.partition("=")[0].replace("_", "-") for word in words if word.startswith("--"))
+    for name in (name for name, times in names.items() if times > 1):
+        say(f"warning: {name} is given more than once, and only the last counts. A list goes after a single flag.")
+
+
 def run_verb(verb: str, flags: list[str]) -> None:
     start = time.time()  # importing torch is paid for too
     settings = parse_flags(verb, flags)
+    warn_of_repeats(rewritten(verb, flags))
     entry = logged(verb, flags, settings, start) if verb in LOGGED else nullcontext()
     with mirrored(verb, settings, entry) if verb in (*LOGGED, "report") else entry:
         command_of(verb).main(settings)
