@@ -19,13 +19,41 @@ tasks=(${TASK_DATA:+--task-data "$TASK_DATA"})
 conversations=(${SFT_DATA:+--data $SFT_DATA} "${tasks[@]}")
 shape=(${ARCHITECTURE:+--architecture "$ARCHITECTURE"})
 price=(${PRICE:+--price "$PRICE"})
+budget=(${BUDGET:+--budget "$BUDGET" "${price[@]}"})
+
+if [ $# != 0 ]; then
+  echo "The speedrun takes its settings from the environment, not from arguments: see docs/speedrun.md." >&2
+  exit 2
+fi
+if [ -n "$BUDGET" ] && [ -z "$PRICE" ]; then
+  echo "BUDGET needs PRICE, in dollars a GPU-hour." >&2
+  exit 2
+fi
+
+# Stages run as jobs, so that a signal to this script reaches them and they can save.
+signal=
+finish() {
+  code=$?
+  trap "" TERM INT HUP USR1
+  kill -"$([ "$signal" = USR1 ] && echo USR1 || echo TERM)" $(jobs -p) 2>/dev/null || true
+  wait
+  trap - TERM INT HUP
+  # After Ctrl-C someone is at the keyboard, and after SIGUSR1 the job will go on.
+  if [ -z "$ON_EXIT" ] || [ "$signal" = INT ] || [ "$signal" = USR1 ]; then exit $code; fi
+  # The report sends what the remote lacks, and waits until it is there.
+  if [ $code != 0 ] && [ -d "$base" ] && ! "$root/.venv/bin/nanochat" report "${price[@]}" && [ -n "$NANOCHAT_REMOTE" ]; then
+    echo "The results may be only on this machine, so ON_EXIT is not run." >&2
+    exit $code
+  fi
+  sync
+  EXIT_CODE=$code bash -c "$ON_EXIT" || { echo "ON_EXIT failed: the machine may still be on." >&2; [ $code != 0 ] || code=1; }
+  exit $code
+}
+trap finish EXIT
+for name in TERM INT HUP USR1; do trap "signal=$name; exit 3" $name; done
 
 if [ "$DEVICE_TYPE" = cuda ] && ! nvidia-smi -L >/dev/null 2>&1 && ! rocminfo >/dev/null 2>&1; then
   echo "The speedrun needs GPUs, and this machine has none. Try: bash runs/quickstart.sh" >&2
-  exit 2
-fi
-if [ $# != 0 ]; then
-  echo "The speedrun takes its settings from the environment, not from arguments: see docs/speedrun.md." >&2
   exit 2
 fi
 if [ "$SOURCE" != builtin ] && grep -qsF '"--source": "builtin"' "$NANOCHAT_DIR/corpus/config.json"; then
@@ -37,12 +65,17 @@ fi
 bash "$root/runs/setup.sh"
 export PATH="$root/.venv/bin:$PATH"
 
-# Stages run as jobs, so that a signal to this script reaches them and they can save.
-trap 'trap "" TERM INT HUP; kill $(jobs -p) 2>/dev/null || true; wait' EXIT
-trap 'exit 3' TERM INT HUP
 stage() { "$@" & wait $!; }
-# In a session of its own, or torchrun would stop at a dropped SSH connection even under nohup.
-on_all_ranks() { stage $(command -v setsid) torchrun --standalone --nproc-per-node "$RANKS" -m nanochat -- "$@" "${device[@]}"; }
+# torchrun gives a stop 30 seconds, too few to save and send 10 GB, and exits with 1 whatever the cause.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
+on_all_ranks() {
+  local ended=$NANOCHAT_DIR/.exit_code
+  rm -f "$ended"
+  # In a session of its own, or torchrun would stop at a dropped SSH connection even under nohup.
+  NANOCHAT_EXIT_FILE=$ended stage ${LAUNCHER:-$(command -v setsid)} torchrun ${RENDEZVOUS:---standalone} \
+    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 --nproc-per-node "$RANKS" -m nanochat -- "$@" "${device[@]}" ||
+    exit "$(cat "$ended" 2>/dev/null || echo 1)"
+}
 
 # A broken node stops the script here. Each rank of the stages below binds itself to its GPU's NUMA node.
 [ -n "${SKIP_DOCTOR:-}" ] || stage nanochat doctor --recipe "$RECIPE" --source "${sources[0]}" "${shards[@]}" "${price[@]}" "${device[@]}"
@@ -55,7 +88,7 @@ stage nanochat pack --max-seq-len "$SEQ_LEN" --crop --wait
 wait $the_text
 wait $the_rest
 
-on_all_ranks pretrain --recipe "$RECIPE" "${shape[@]}" --eval-every 500 "${core[@]}" ${WANDB_RUN:+--run "$WANDB_RUN"} $PRETRAIN_FLAGS
+on_all_ranks pretrain --recipe "$RECIPE" "${shape[@]}" --eval-every 500 "${core[@]}" "${budget[@]}" ${WANDB_RUN:+--run "$WANDB_RUN"} $PRETRAIN_FLAGS
 
 # GPT-2 scores 0.256525.
 [ -e "$base/core.json" ] ||

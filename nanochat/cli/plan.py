@@ -5,7 +5,7 @@ from nanochat.costs.planner import PlanSettings, make_estimate
 from nanochat.runtime.console import is_main_process
 from nanochat.runtime.files import write_record
 
-LEFT_OUT = "start-up, compiling, saves, evaluation, the tokenizer and packing, fine-tuning, storage and failed runs"
+LEFT_OUT = "storage, idle time and failed runs"
 LEFT_OUT_OF_ANY = "attention over long contexts, experiments, failed runs, data, post-training, people and serving"
 
 

@@ -36,6 +36,7 @@ class Estimate:
     inputs: dict[str, Input] = field(default_factory=dict)
     working: list[Row] = field(default_factory=list)
     bills: list[dict[str, Any]] = field(default_factory=list)  # one for each price
+    stages: list[Row] = field(default_factory=list)  # the whole bill
     remarks: list[str] = field(default_factory=list)
 
     def add(self, key: str, value: float, reason: str, show: Callable[[float], str] = plain) -> None:
@@ -83,6 +84,10 @@ class Estimate:
                 on_spot = " to ".join(map(dollars, bill["cost_on_spot"] or ()))
                 rows.append((bill["name"], dollars(bill["price"]), dollars(bill["cost"]), on_spot))
             yield f"Prices of {prices.date}" if self.inputs["price"].basis == "published" else "Price", rows
+        if self.stages:
+            yield "The whole bill, by estimate", self.stages
+        if commands := self.figures.get("commands"):
+            yield "To run it", [(command,) for command in commands]
 
     def record(self) -> dict[str, Any]:
         inputs = {key: {"value": i.value, "basis": i.basis, "reason": i.reason} for key, i in self.inputs.items()}

@@ -31,7 +31,7 @@ SHARD_TOKENS = SHARD_CHARACTERS / CHARACTERS_A_TOKEN * KEPT_BY_CROPPING
 class Disk:
     text: int  # which is also the download
     rows: int
-    saves: int  # two states, since the older stays until the newer is whole, and the model
+    saves: int  # the newest state, the next, and one from before the decay; the model and the best model
     finetuning: int  # what a second run then adds
 
     @property
@@ -96,7 +96,7 @@ class Job:
         token_bytes = (2 if self.model.vocab_size <= 2**16 else 4) + 1 / 8  # and a bit for the mask
         model = model_bytes(self.model, 2)
         text, rows = int(files * SHARD_BYTES), int(files * SHARD_TOKENS * token_bytes)
-        return Disk(text, rows, 2 * self.save_bytes + model, self.save_bytes + model)
+        return Disk(text, rows, 3 * self.save_bytes + 2 * model, 2 * self.save_bytes + model)
 
 
 def gpu_hours(flops: float, peak_flops: float, mfu: float) -> float:

@@ -6,6 +6,7 @@ The counts are exact. The time is as good as the utilisation, so each input says
 Only --measure loads torch.
 """
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from nanochat.costs.job import CHARACTERS_A_TOKEN, KEPT_BY_CROPPING, MOST_LAYERS
 from nanochat.costs.memory import fitting_memory, lora_memory
 from nanochat.costs.prices import load_prices
 from nanochat.costs.units import dollars, read_count, read_gpu, span
+from nanochat.costs.whole_run import add_commands, add_whole_bill
 from nanochat.runtime.console import size
 from nanochat.runtime.errors import require
 from nanochat.runtime.files import require_writable
@@ -46,6 +48,8 @@ class PlanSettings(DeviceSettings, SizeSettings):
     """Train on so many tokens, as 2e12 or 2T."""
     budget: float | None = None
     """Find the deepest compute-optimal model that so many dollars buy."""
+    hours: float | None = None
+    """Find the deepest compute-optimal model that fits the GPUs and takes so long, with all its stages."""
     gpu: str | None = None
     """H100 (the SXM one, and the default), H100-PCIe, H100-NVL, H200, A100, B200, L40S, RTX-4090 and so on."""
     gpus: int | None = None
@@ -68,15 +72,30 @@ class PlanSettings(DeviceSettings, SizeSettings):
     def given(self, *names: str) -> list[str]:
         return [name for name in names if getattr(self, name) is not None and getattr(self, name) is not False]
 
+    def words(self, *names: str) -> list[str]:
+        """Those of the named flags that were given, as they are typed."""
+        values = {flag(name): getattr(self, name) for name in self.given(*names)}
+        return [word for name, value in values.items() for word in ([name] if value is True else [name, str(value)])]
+
     def check(self) -> None:
         require_positive(self, "vocab_size", "max_seq_len", "device_batch_size", "budget", "gpus", "price")
-        require_positive(self, "measure_seconds", "lora_rank")
+        require_positive(self, "measure_seconds", "hours", "lora_rank")
         require(self.mfu is None or 0.001 <= self.mfu <= 1, f"--mfu is a fraction, such as 0.4, not {self.mfu}.")
         require(self.params is None or self.tokens is not None, "--params needs --tokens, as in --tokens 2T.")
         require(self.active_params is None or self.params is not None, "--active-params needs --params.")
         clashes = {
-            "params": (*SIZE_FLAGS, "vocab_size", "max_seq_len", "device_batch_size", "budget", "measure", "lora_rank"),
+            "params": (
+                *SIZE_FLAGS,
+                "vocab_size",
+                "max_seq_len",
+                "device_batch_size",
+                "budget",
+                "hours",
+                "measure",
+                "lora_rank",
+            ),
             "budget": ("recipe", "depth", "tokens", "num_iterations", "target_flops", "measure"),
+            "hours": ("recipe", "depth", "tokens", "num_iterations", "target_flops", "measure"),
             "tokens": [name for name in DERIVED_FLAGS if name != "total_batch_size"],
             "measure": ("gpu", "gpus", "mfu", "lora_rank"),
         }
@@ -91,16 +110,21 @@ class PlanSettings(DeviceSettings, SizeSettings):
 def make_estimate(settings: PlanSettings) -> Estimate:
     settings.check()
     if settings.params is not None:
-        estimate = any_model(settings)
-    elif settings.measure:
+        return any_model(settings)
+    settings = with_length(deepest(settings) if settings.budget or settings.hours else settings)
+    job = job_of(settings)
+    if settings.measure:
         from nanochat.costs.measure import measure
 
-        settings = with_length(settings)
         estimate = Estimate()
-        estimate.count(job := job_of(settings))
+        estimate.count(job)
         measure(settings, job, estimate)
     else:
-        estimate = our_model(with_length(deepest(settings) if settings.budget else settings))
+        estimate = our_model(settings)
+    gpus = round(estimate.figures["gpu_hours"] / estimate.figures["hours"])
+    add_whole_bill(estimate, job, gpus)
+    run_flags = settings.words(*SIZE_FLAGS, "device_batch_size", "no_compile", "reduce_in_bf16")
+    add_commands(estimate, job, gpus, run_flags, settings.words("device_type", "dtype"))
     return estimate
 
 
@@ -157,6 +181,8 @@ def our_model(settings: PlanSettings) -> Estimate:
     estimate.inputs["characters_per_token"] = Input(CHARACTERS_A_TOKEN, f"{CHARACTERS_A_TOKEN}", "assumed", reason)
     if settings.budget:
         estimate.remarks.append(f"{dollars(settings.budget)} buys --depth {job.model.depth}.")
+    if settings.hours:
+        estimate.remarks.append(f"{settings.hours:g} hours are enough for --depth {job.model.depth}.")
     return estimate
 
 
@@ -195,6 +221,16 @@ def deepest(settings: PlanSettings) -> PlanSettings:
         require(estimate.figures["cost"] is not None, f"--budget needs --price: none is listed for {settings.gpu}.")
         return estimate.figures["cost"]
 
-    depth = bisect_right(range(1, MOST_LAYERS + 1), settings.budget or 0, key=cost)
-    require(depth, f"--budget {settings.budget:g} buys nothing: depth 1 costs ${cost(1):.2g}.")
+    def hours(depth: int) -> float:
+        estimate = our_model(sized := replace(settings, depth=depth))
+        add_whole_bill(estimate, job_of(sized), settings.gpus or RECIPE_GPUS)
+        return estimate.figures["whole_hours"] if estimate.figures["fits"] else math.inf
+
+    depth = MOST_LAYERS
+    if settings.budget:
+        depth = bisect_right(range(1, depth + 1), settings.budget, key=cost)
+        require(depth, f"--budget {settings.budget:g} buys nothing: depth 1 costs ${cost(1):.2g}.")
+    if settings.hours:
+        depth = bisect_right(range(1, depth + 1), settings.hours, key=hours)
+        require(depth, f"--hours {settings.hours:g} is too short: depth 1 takes {hours(1):.2g}, with its set-up.")
     return replace(settings, depth=depth)

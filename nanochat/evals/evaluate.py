@@ -18,7 +18,8 @@ from nanochat.evals.bpb import bits_per_byte, validate_sources
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.chat import BASELINES, BATCH_PROBLEMS, ChatSample, check_marking, evaluate_chat, open_chat_tasks
 from nanochat.evals.choice import choose_scorer
-from nanochat.evals.core import evaluate_core
+from nanochat.evals.core import CoreSample, evaluate_core
+from nanochat.evals.finished_tasks import score_each
 from nanochat.evals.hf_scoring import HfScorer
 from nanochat.evals.results import TaskResult, is_capped, suite_score, suite_stderr, with_rewards
 from nanochat.evals.scoring import Scorer
@@ -27,7 +28,7 @@ from nanochat.inference.engine import Engine
 from nanochat.inference.load import load_for_inference
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, require
-from nanochat.runtime.files import require_writable, write_record, write_text
+from nanochat.runtime.files import fingerprint, require_writable, write_record, write_text
 from nanochat.runtime.machine import open_machine
 from nanochat.runtime.settings import require_positive
 from nanochat.runtime.world import World
@@ -90,9 +91,16 @@ def run_core(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[
         scorer = world.on_each(lambda: HfScorer(settings.model.removeprefix(HF), world, dtype))
     else:
         scorer = choose_scorer(*load_for_inference(folder, world, dtype), folder.tokenizer, world)
-    result = evaluate_core(scorer, bundle, world, settings.max_per_task, settings.task_names)
-    report = suite_report("CORE", [task.label for task in bundle.tasks], result.tasks, settings.max_per_task)
-    return report, [vars(sample) for sample in result.samples]
+
+    def score(label: str) -> tuple[TaskResult, list[CoreSample]]:
+        result = evaluate_core(scorer, bundle, world, settings.max_per_task, [label])
+        return result.tasks[label], result.samples
+
+    tasks = {task.label: fingerprint(repr([task, task.examples()])) for task in bundle.select(settings.task_names)}
+    conditions = folder and [folder.fingerprint, str(dtype), settings.max_per_task]
+    results, samples = score_each(tasks, score, CoreSample, conditions, settings.dir, world)
+    report = suite_report("CORE", [task.label for task in bundle.tasks], results, settings.max_per_task)
+    return report, [vars(sample) for sample in samples]
 
 
 def run_chat(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
@@ -105,7 +113,14 @@ def run_chat(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[
             world.on_each(lambda: check_marking({label: tasks[label] for label in tasks if label in BASELINES}))
         model, kernels = load_for_inference(folder, world, dtype)
         engine = Engine(model, folder.tokenizer, kernels, BATCH_PROBLEMS, fixed_shapes=world.device.type == "cuda")
-        results, samples = evaluate_chat(engine, tasks, world, settings.max_per_task)
+
+        def score(label: str) -> tuple[TaskResult, list[ChatSample]]:
+            results, samples = evaluate_chat(engine, {label: tasks[label]}, world, settings.max_per_task)
+            return results[label], samples
+
+        asked = {label: fingerprint([repr((p.question, p.solution)) for p in tasks[label]]) for label in tasks}
+        conditions = None if reward else [folder.fingerprint, str(dtype), settings.max_per_task]
+        results, samples = score_each(asked, score, ChatSample, conditions, settings.dir, world)
     for label in tasks:
         scored = [sample for sample in samples if sample.task == label]
         if reward:

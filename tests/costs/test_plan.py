@@ -76,11 +76,13 @@ def test_the_recipes_published_figures(plan, flags, parameters, steps, batch, mi
 def test_each_listed_price_with_the_spot_margin_apart(plan, capsys):
     result = plan("--recipe d24")
     bills = {bill["name"]: bill for bill in result["prices"]}
-    assert sorted(round(bill["cost"], 2) for bill in bills.values()) == [13.60, 15.71, 21.12, 32.87, 35.51]
-    assert bills["RunPod spot"]["cost_on_spot"] == pytest.approx([17.28, 18.85], abs=0.01)
+    assert sorted(round(bill["cost"], 2) for bill in bills.values()) == [13.60, 15.71, 31.68, 35.51, 46.07, 52.67]
+    assert bills["RunPod spot, July 2026"]["cost_on_spot"] == pytest.approx([17.28, 18.85], abs=0.01)
     assert result["cost"] == bills["Lambda on demand"]["cost"] and not bills["Lambda on demand"]["cost_on_spot"]
     output = capsys.readouterr().out
-    assert all(words in output for words in ("4,775,225,616", "July 2026", "$17.28 to $18.85", "assumed", "Left out"))
+    assert all(
+        words in output for words in ("4,775,225,616", "September 2026", "$17.28 to $18.85", "assumed", "Left out")
+    )
     assert plan("--recipe d24 --price 3")["cost"] == pytest.approx(8 * 1.65 * 3)
     assert plan("--gpu a100")["cost"] is None and "Give --price" in capsys.readouterr().out
 
@@ -233,3 +235,31 @@ def test_a_run_shorter_than_the_measurement_and_a_cpu_without_a_price(plan):
 
 def test_a_flag_that_says_nothing_of_the_shape_keeps_the_speedruns_model(plan):
     assert plan("--num-iterations 100")["parameters"] == plan("--recipe d22")["parameters"]
+
+
+def test_hours_buy_the_deepest_model_whose_whole_run_fits_them(tmp_path):
+    def planned(*flags):
+        in_process("plan", "--gpu", "RTX-4090", "--gpus", 1, "--price", 0.5, *flags, "--json", tmp_path / "plan.json")
+        return json.loads((tmp_path / "plan.json").read_text())
+
+    night = planned("--hours", 10)
+    assert night["hours"] < night["whole_hours"] <= 10 < planned("--depth", night["depth"] + 1)["whole_hours"]
+    assert night["whole_cost"] == pytest.approx(night["whole_hours"] * 0.5) and planned("--hours", 1e5)["fits"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--hours 3 --norm-scales", "--depth 6 --tokens 1B --vocab-size 999 --max-seq-len 64"]
+)
+def test_the_printed_commands_run_exactly_the_plan(flags, tmp_path, capsys):
+    from nanochat.cli.verbs import parse_flags
+    from nanochat.costs.job import Job
+
+    in_process("plan", *flags.split(), "--json", tmp_path / "plan.json")
+    planned, said, settings = json.loads((tmp_path / "plan.json").read_text()), capsys.readouterr().out, {}
+    for line in planned["commands"]:
+        verb, *words = line.rpartition("nanochat ")[2].removeprefix("-- ").split()
+        settings[verb] = parse_flags(verb, words)
+        assert line in said
+    run, context = settings["pretrain"].resolved(), settings["pack"].max_seq_len
+    model = run.model_config(settings["tokenizer"].vocab_size, context)
+    assert Job(model, run.horizon(model, context), run.fp8).flops == planned["flops"]

@@ -110,7 +110,7 @@ def test_runs_side_by_side_add_up_and_a_machine_without_gpus_is_free(tmp_path):
     log(tmp_path, "pretrain", 60, 120, "b", ranks=2)
     bill = bill_of(tmp_path)
     assert [item.gpu_seconds / 3600 for item in bill.items.values()] == [0, 4, 2] and bill.seconds == 7200
-    assert bill.assumed and "assumed $2.49" in bill.basis
+    assert bill.assumed and "assumed $3.99" in bill.basis
 
 
 def test_no_price_is_invented(small):

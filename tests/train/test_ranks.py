@@ -144,3 +144,30 @@ def test_upstreams_command_line_and_one_message_for_bad_input(workspace, tmp_pat
     with started([*launch, "--depth=2", "--fp8", "--run=NAME", "--max-seq-len=99"], tmp_path / "log", env) as process:
         assert process.wait(300) != 0
     assert (tmp_path / "log").read_text().count("error: --max-seq-len is 99, but the rows hold 64") == 1
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_after_a_rank_dies_and_the_survivor_says_why(workspace, tmp_path):
+    flags = map(str, onward(workspace, "run", 10**6, "--save-every", 2))
+    launch = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=9", "--monitor-interval=2"]
+    with started([*launch, "-m", "nanochat", *flags], tmp_path / "log") as process:
+        for victim in (1, 0):
+            reached = len(metrics(workspace / "run")) if (workspace / "run").exists() else 0
+            wait_for_step(workspace / "run", reached + 10, process)
+            workers(process)[victim].kill()
+        wait_for_step(workspace / "run", len(metrics(workspace / "run")) + 10, process)
+    log = (tmp_path / "log").read_text()
+    assert log.count("Resuming from step") == 2 and "lost its connection" in log and "Traceback" not in log
+
+
+def test_ranks_with_other_settings_are_refused_and_a_script_learns_why(workspace, tmp_path):
+    script, ended = tmp_path / "uneven.py", tmp_path / "ended"
+    script.write_text(
+        "import os, sys\nfrom nanochat.cli import main\nmain([*sys.argv[1:], '--seed', os.environ['RANK']])"
+    )
+    launch = [*TORCHRUN, "--standalone", "--nproc-per-node=2", script, *map(str, onward(workspace, "run", 2))]
+    with started(launch, tmp_path / "log", {"NANOCHAT_EXIT_FILE": str(ended)}) as process:
+        assert process.wait(300) == 1 and ended.read_text() == "2\n"
+    assert (
+        "--seed is 0 on rank 0 and 1 on rank 1" in (tmp_path / "log").read_text() and not (workspace / "run").exists()
+    )

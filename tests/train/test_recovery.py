@@ -1,0 +1,257 @@
+"""What a run leaves when it stops, diverges or proves too short, and what becomes of damage to its files."""
+
+import errno
+import json
+import re
+import shlex
+import shutil
+import signal
+
+import pytest
+import torch
+
+import nanochat
+from nanochat.checkpoint import ModelFolder
+from nanochat.optim.sharded import ShardedOptimizer
+from nanochat.runtime.errors import RunError, Stopped, UserError
+from nanochat.train import host, pretrain, state, trainer
+from tests.helpers import in_process, metrics
+from tests.toy import QUIET, before_step, fresh, invert, saves, weights_bytes
+
+ONE_STEP = "--max-minutes", 1e-9
+
+
+def stop_at(step, monkeypatch, *command):
+    before_step(monkeypatch, step - 1, lambda: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(Stopped, match=f"SIGUSR1 at step {step} "):
+        in_process(*command)
+
+
+def advised(message):
+    return shlex.split(re.search(r"`(--branch .*?)`", str(message))[1])
+
+
+def test_a_stopped_run_leaves_a_model_that_says_it_is_unfinished(workspace, monkeypatch, capsys):
+    stop_at(3, monkeypatch, *fresh(workspace, "run", 4))
+    nanochat.load(workspace / "run/model")
+    assert "unfinished: its run stopped at step 3 of 4" in capsys.readouterr().err
+    in_process(*fresh(workspace, "run", 4))
+    assert "unfinished" not in ModelFolder.open(workspace / "run/model").training
+
+
+@pytest.mark.parametrize(("figures", "best"), [([3.0, 2.0, 2.5, 4.0], 2), ([3.0, 2.0, 2.5, 1.0], None)])
+def test_the_best_model_is_kept_unless_it_is_the_last(workspace, monkeypatch, capsys, figures, best):
+    measured = iter(figures)
+    monkeypatch.setattr(pretrain, "validate_sources", lambda *_: {"val_bpb": next(measured)})
+    stop_at(2, monkeypatch, *fresh(workspace, "run", 4, "--eval-every", 1))
+    at_step_two = weights_bytes(workspace / "run")
+    in_process(*fresh(workspace, "run", 4, "--eval-every", 1))
+    assert json.loads((workspace / "run/done.json").read_text()).get("best_step") == best
+    assert (workspace / "run/best").exists() == ("is not the best" in capsys.readouterr().err) == bool(best)
+    assert not best or (workspace / "run/best/model.safetensors").read_bytes() == at_step_two
+
+
+def test_a_branch_has_the_optimizer_and_the_place_in_the_data(workspace):
+    """With no setting changed, it therefore ends where its source did."""
+    in_process(*fresh(workspace, "run", 8, "--seed", 5, "--save-every", 2, "--keep-saves", 2))
+    assert saves(workspace / "run") == ["step_000003", "step_000006", "step_000008"]
+    for name, source in (("same", "run"), ("late", "run:6")):
+        in_process("pretrain", "--dir", workspace, "--branch", source, "--name", name, *QUIET)
+        assert weights_bytes(workspace / name) == weights_bytes(workspace / "run")
+        assert metrics(workspace / name) == metrics(workspace / "run")
+    longer = ["pretrain", "--dir", workspace, "--branch", "run", "--name", "longer", "--num-iterations", 10, *QUIET]
+    with pytest.raises(Stopped, match="at step 4 of 10"):
+        in_process(*longer, *ONE_STEP)
+    shutil.rmtree(workspace / "run")
+    in_process(*longer)
+    assert len(metrics(workspace / "longer")) == 10
+
+
+def test_each_refusal_names_a_way_that_works(workspace, capsys):
+    in_process(*fresh(workspace, "run", 3))
+    with pytest.raises(UserError, match="--branch run --name run-2") as refusal:
+        in_process(*fresh(workspace, "run", 5))
+    in_process(*fresh(workspace, "run", 5, *advised(refusal.value)))
+    for flags, remedy in [
+        (["--branch", "run:2"], "`--branch run:1` or `--branch run:3`"),
+        (["--branch", "run", "--seed", 1], "--seed was 42, now 1.*--init"),
+        (["--branch", "run:3", "--num-iterations", 2], "--num-iterations 6"),
+        (["--branch", "run", "--name", "run"], "--name run-3"),
+        (["--branch", "none"], "name of a run"),
+        (["--branch", "run:last"], "RUN:STEP"),
+    ]:
+        with pytest.raises(UserError, match=remedy):
+            in_process(*fresh(workspace, "new", 5, *flags))
+    assert not (workspace / "new").exists()
+    in_process(
+        "pretrain", "--dir", workspace, "--name", "on", "--init", workspace / "run/model", "--num-iterations=1", *QUIET
+    )
+    assert "has been trained on these rows" in capsys.readouterr().err
+
+
+def test_the_advice_after_a_nan_works(workspace, monkeypatch):
+    real = ShardedOptimizer.step
+
+    def step(self, settings):
+        real(self, settings)
+        if self.updates == 4:
+            self.buckets[0].master[0] = torch.nan
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(RunError, match="--branch run:3 --name run-2 --matrix-lr") as end,
+    ):
+        patch.setattr(ShardedOptimizer, "step", step)
+        in_process(*fresh(workspace, "run", 8))
+    in_process(*fresh(workspace, "run", 8, *advised(end.value)))
+    assert len(metrics(workspace / "run-2")) == 8
+
+
+def test_a_loss_that_collapses_to_chance_is_reported(workspace, capsys):
+    def branch(name, *flags):
+        in_process(
+            "pretrain", "--dir", workspace, "--branch", "base", "--name", name, "--num-iterations=30", *QUIET, *flags
+        )
+        return "collapsed to chance" in capsys.readouterr().err
+
+    assert branch("wild", "--unembedding-lr", 300) and not branch("calm")
+
+
+def test_a_budget_counts_every_attempt(workspace):
+    with pytest.raises(Stopped):
+        in_process(*fresh(workspace, "run", 3, *ONE_STEP))
+    (entry,) = (file for file in workspace.glob("logbook/*.json") if '"run": "run"' in file.read_text())
+    record = json.loads(entry.read_text())
+    entry.write_text(json.dumps(record | {"start": record["end"] - 3600, "ranks": 8}))
+    with pytest.raises(Stopped, match=r"--budget reached at step 1 of 3.*higher --budget"):
+        in_process(*fresh(workspace, "run", 3, "--budget", 23, "--price", 3))
+    in_process(*fresh(workspace, "run", 3, "--budget", 25, "--price", 3))
+
+
+def test_damaged_weights_are_refused_written_again_or_adopted(workspace):
+    in_process(*fresh(workspace, "run", 2))
+    model, whole = workspace / "run/model", weights_bytes(workspace / "run")
+    name = ModelFolder.open(model).fingerprint
+    invert(model / "model.safetensors")
+    with pytest.raises(UserError, match=r'model\.safetensors is damaged.*delete the line "fingerprint"'):
+        nanochat.load(model)
+    for _ in ("damaged", "deleted"):
+        in_process(*fresh(workspace, "run", 2))
+        assert weights_bytes(workspace / "run") == whole and (workspace / "run/done.json").exists()
+        shutil.rmtree(model)
+    config = workspace / "run/model_damaged/config.json"
+    config.write_text(re.sub(r'.*"fingerprint".*\n', "", config.read_text()))
+    assert ModelFolder.open(config.parent).fingerprint != name
+
+
+@pytest.mark.parametrize("file", ["rank_000.safetensors", "state.json"])
+def test_a_damaged_save_gives_way_to_an_older_one_or_is_named(workspace, monkeypatch, capsys, file):
+    in_process(*fresh(workspace, "whole", 6))
+    stop_at(4, monkeypatch, *fresh(workspace, "run", 6))
+    hopeless = shutil.copytree(workspace / "run", workspace / "hopeless")
+    for save in (workspace / "run/state/step_000004", *hopeless.glob("state/*")):
+        if file == "state.json":
+            (save / file).write_text(re.sub(r'"updates": \d', '"updates": 9', (save / file).read_text()))
+        else:
+            invert(save / file)
+    in_process(*fresh(workspace, "run", 6))
+    assert "falling back to step 2" in capsys.readouterr().err
+    assert weights_bytes(workspace / "run") == weights_bytes(workspace / "whole")
+    with pytest.raises(UserError, match=f"step_000004/{file} is damaged"):
+        in_process(*fresh(workspace, "hopeless", 6))
+
+
+def test_damaged_rows_are_packed_again_or_named(workspace):
+    rows = next(workspace.glob("rows/train/*.bin"))
+    whole = rows.read_bytes()
+    invert(rows)
+    in_process(*fresh(workspace, "run", 1))
+    assert rows.read_bytes() == whole
+    rows.write_bytes(b"\xff" * len(whole))
+    shutil.rmtree(workspace / "corpus")
+    with pytest.raises(UserError, match=f"{rows.name} is missing or damaged"):
+        in_process(*fresh(workspace, "next", 1))
+    done = workspace / "rows/done.json"
+    done.write_text(json.dumps({k: v for k, v in json.loads(done.read_text()).items() if k != "checksums"}))
+    with pytest.raises(UserError, match=f"{rows.name} is damaged"):  # as the first release packed them
+        in_process(*fresh(workspace, "next", 1))
+
+
+def test_a_run_whose_saves_are_gone_does_not_start_over_unasked(workspace):
+    with pytest.raises(Stopped):
+        in_process(*fresh(workspace, "run", 3, *ONE_STEP))
+    shutil.rmtree(workspace / "run/state")
+    with pytest.raises(UserError, match=r"reached step 1.*--overwrite"):
+        in_process(*fresh(workspace, "run", 3))
+    assert len(metrics(workspace / "run")) == 1
+
+
+def test_a_full_disk_at_the_end_is_waited_for(workspace, monkeypatch, capsys):
+    def full_twice(real, failures):
+        def write(*arguments):
+            if next(failures, False):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            real(*arguments)
+
+        return write
+
+    monkeypatch.setattr(host, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(state, "save_tensors", full_twice(state.save_tensors, iter([False, True, True])))
+    monkeypatch.setattr(trainer, "save_model", full_twice(trainer.save_model, iter([True, True])))
+    in_process(*fresh(workspace, "run", 3))
+    assert f"the disk of {workspace / 'run'} is full. Waiting" in capsys.readouterr().err
+    assert weights_bytes(workspace / "run") and saves(workspace / "run")[-1] == "step_000003"
+
+
+def test_a_killed_evaluation_keeps_its_finished_tasks(workspace, monkeypatch):
+    from nanochat.evals import evaluate
+
+    flags = {"dir": workspace, "model": str(workspace / "base/model"), "suite": "chat", "max_per_task": 1}
+    flags["tasks"] = "arithmetic,spelling"
+    real, scored = evaluate.evaluate_chat, []
+
+    def dies_once(engine, tasks, *rest):
+        scored.extend(tasks)
+        if len(scored) == 2:
+            raise KeyboardInterrupt
+        return real(engine, tasks, *rest)
+
+    monkeypatch.setattr("nanochat.evals.chat.MAX_TOKENS", 4)
+    whole = nanochat.evaluate(**flags)
+    monkeypatch.setattr(evaluate, "evaluate_chat", dies_once)
+    with pytest.raises(KeyboardInterrupt):
+        nanochat.evaluate(**flags)
+    assert nanochat.evaluate(**flags) == whole and scored[2:] == scored[1:2]
+    assert not (workspace / ".finished_tasks").exists()
+
+
+def test_sizes_past_the_limits_are_refused(workspace):
+    with pytest.raises(UserError, match="--total-batch-size can be at most 67108864"):
+        in_process(*fresh(workspace, "run", 1, "--total-batch-size", 64 * 10**9))
+    for flag in ("--num-samples", "--questions-per-step", "--eval-samples", "--max-tokens"):
+        with pytest.raises(UserError, match=f"{flag} can be at most"):
+            in_process("rl", "--dir", workspace, "--model", workspace / "base/model", flag, 10**6)
+
+
+@pytest.mark.slow
+def test_wandb_gets_each_step_once_from_the_first_and_the_outcome(workspace, monkeypatch):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    def records(file):
+        """A header of 7 bytes, and then each record after its checksum, length and type."""
+        data, place = file.read_bytes(), 7
+        while place < len(data):
+            length = int.from_bytes(data[place + 4 : place + 6], "little")
+            yield Record.FromString(data[place + 7 : place + 7 + length])
+            place += 7 + length
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr("nanochat.runtime.wandb_mirror.FAREWELL_SECONDS", 120)
+    stop_at(2, monkeypatch, *fresh(workspace, "run", 6))
+    stop_at(4, monkeypatch, *fresh(workspace, "run", 6, "--run", "late"))
+    shutil.rmtree(workspace / "run/state/step_000004")  # so that two steps are done again
+    in_process(*fresh(workspace, "run", 6, "--run", "late"))
+    logged = [record for file in sorted(workspace.glob("run/wandb/offline-run-*/*.wandb")) for record in records(file)]
+    assert [record.history.step.num for record in logged if record.HasField("history")] == [1, 2, 3, 4, 5, 6]
+    assert [record.exit.exit_code for record in logged if record.HasField("exit")] == [3, 0]
+    assert sum(record.HasField("preempting") for record in logged) == 1
