@@ -157,6 +157,8 @@ def run_vanishing(
     tallies: dict[str, Tally] = {}
     for stage in stages:
         tally, quota = tallies.setdefault(stage, Tally()), -(-kills // len(stages))
+        if stage != "base":
+            attempt(place, "base", None, env)  # brings back the rows and the model that the others begin with
         seconds, wanted = attempt(place, stage, None, s3), contents(out / stage)  # without the remote
         assert seconds is not None and wanted
         while tally.kills < quota:

@@ -1,5 +1,6 @@
 """The speedrun on a machine that may vanish, and that must be turned off."""
 
+import json
 import shutil
 import time
 
@@ -19,10 +20,11 @@ SFT = "--num-iterations 100 --save-every 5 --no-compile"
 def toy_settings(folder):
     from pydoc_data.topics import topics
 
-    (folder / "book.txt").write_text("\n\n".join(topics.values())[:100_000], encoding="utf-8")
+    paragraphs = "\n\n".join(topics.values())[:100_000].split("\n\n")
+    (folder / "book.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs))
     return {
         "NANOCHAT_DIR": str(folder / "machine" / "out"),
-        "SOURCE": str(folder / "book.txt"),
+        "SOURCE": str(folder / "book.jsonl"),
         "DEVICE_TYPE": "cpu",
         "VOCAB_SIZE": "400",
         "SEQ_LEN": "64",

@@ -71,6 +71,7 @@ def test_an_empty_machine_rebuilds_the_rows_and_ends_with_the_same_bytes(workspa
     assert weights_bytes(workspace / "run") == weights_bytes(bucket / "run") == weights_bytes(empty / "run")
 
 
+@pytest.mark.slow
 def test_other_rows_and_another_run_of_the_same_name_are_refused(workspace, train, bucket, tmp_path):
     other = shutil.copytree(workspace, tmp_path / "other")
     train(workspace, 2)
@@ -84,6 +85,7 @@ def test_other_rows_and_another_run_of_the_same_name_are_refused(workspace, trai
         train(other, 3, "--name", "second")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_sent_when_the_remote_is_added_and_serves_as_input(workspace, bucket, tmp_path, monkeypatch):
     in_process(*fresh(workspace, name := "é 1+1=2", 4))
     monkeypatch.setenv("NANOCHAT_REMOTE", bucket.as_uri())

@@ -160,6 +160,7 @@ def test_torchrun_restarts_after_a_rank_dies_and_the_survivor_says_why(workspace
     assert log.count("Resuming from step") == 2 and "lost its connection" in log and "Traceback" not in log
 
 
+@pytest.mark.slow
 def test_ranks_with_other_settings_are_refused_and_a_script_learns_why(workspace, tmp_path):
     script, ended = tmp_path / "uneven.py", tmp_path / "ended"
     script.write_text(

@@ -255,3 +255,12 @@ def test_wandb_gets_each_step_once_from_the_first_and_the_outcome(workspace, mon
     assert [record.history.step.num for record in logged if record.HasField("history")] == [1, 2, 3, 4, 5, 6]
     assert [record.exit.exit_code for record in logged if record.HasField("exit")] == [3, 0]
     assert sum(record.HasField("preempting") for record in logged) == 1
+
+
+@pytest.mark.slow
+def test_a_branch_to_twice_the_length_gains_most_of_what_a_run_of_that_length_does(workspace):
+    for name, steps in (("short", 100), ("long", 200)):
+        in_process(*fresh(workspace, name, steps, "--eval-tokens", 16384))
+    in_process(*fresh(workspace, "branch", 200, "--eval-tokens", 16384, "--branch", "short"))
+    short, long, branch = (metrics(workspace / name, "val_bpb")[-1][1] for name in ("short", "long", "branch"))
+    assert short - branch > 0.8 * (short - long) > 0
