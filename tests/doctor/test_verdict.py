@@ -77,8 +77,8 @@ HEALTHY = {
     "one GPU": node(count=1),
     "A100": node("NVIDIA A100-SXM4-80GB", 250, 200e9, fp8=False),
     "a driver of an older minor version": with_host(node(), torch_cuda="12.8", driver_cuda="12.4"),
-    "a restart on a disk that the run has filled": with_space(node(), free=15 * 10**9, used=55 * 10**9, data="present"),
-    "a local source on a modest disk": with_space(node(), free=40 * 10**9, shards=None, data="local"),
+    "a restart on a disk that the run has filled": with_space(node(), free=15 * 10**9, used=80 * 10**9, data="present"),
+    "a local source on a modest disk": with_space(node(), free=65 * 10**9, shards=None, data="local"),
 }
 USABLE = {
     "PCIe": (PCIE, "variant collectives", ["H100 PCIe", "2.0 times", "0 of the 28", "$"]),
@@ -93,7 +93,7 @@ USABLE = {
     "a hot GPU": (
         with_rank(node(), 5, flops=450e12, card=Card("GPU-5", None, complaints=["it is too hot"])),
         "speed",
-        ["GPU 5", "450", "too hot", "35.1 minutes and $11.64"],  # 81.8 x (0.65 x 989 / 450 - 1)
+        ["GPU 5", "450", "too hot", "35.1 minutes and $18.65"],  # 81.8 x (0.65 x 989 / 450 - 1)
     ),
     "a GPU far below its peak": (node(count=1, tflops=300), "speed", ["GPU 0", "643 are due"]),
     "MIG": (node(f"{SXM} MIG 3g.40gb", 200, count=1), "device", ["MIG"]),
