@@ -14,7 +14,7 @@ from nanochat.data.mixture import ConversationSource, pack_mixture, spill, trunc
 from nanochat.data.rows import Rows
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
-from nanochat.runtime.files import file_sha256, remove
+from nanochat.runtime.files import file_sha256, remove, write_text
 from nanochat.tasks.catalog import TASKS, open_task
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import Conversation
@@ -93,7 +93,12 @@ def pack_conversations(
     sources: list[ConversationSource], tokenizer: Tokenizer, context: int, seed: int, scratch: Path, world: "World"
 ) -> Rows:
     path, spills, world = scratch / "rows.bin", [], world.disk  # nodes that share no disk each pack all
-    if not world.on_main(path.exists):
+    checksum = path.with_suffix(".sha256")  # which the first release did not write
+
+    def is_whole() -> bool:
+        return path.exists() and (not checksum.exists() or checksum.read_bytes() == file_sha256(path).encode())
+
+    if not world.on_main(is_whole):
         world.on_each(lambda: scratch.mkdir(parents=True, exist_ok=True))
         for index, source in enumerate(sources):
             mine = scratch / f"{index}-{world.rank}.spill"
@@ -107,5 +112,6 @@ def pack_conversations(
                 f"{counts['cut']:,} cut to {context} tokens, {counts['skipped']:,} skipped with no reply by then."
             )
         world.on_main(lambda: pack_mixture(sources, spills, path, context, tokenizer.vocab_size, seed))
+        world.on_main(lambda: write_text(checksum, file_sha256(path)))
         world.on_main(lambda: list(map(remove, list(scratch.glob("*.spill")))))
     return Rows([path], context, tokenizer.vocab_size)

@@ -177,6 +177,17 @@ def test_damaged_rows_are_packed_again_or_named(workspace):
         in_process(*fresh(workspace, "next", 1))
 
 
+def test_damaged_rows_of_conversations_are_packed_again(workspace):
+    flags = ["sft", "--dir", workspace, "--model", workspace / "base/model", "--data", "identity:0.02", "--no-compile"]
+    rows, found = workspace / "sft/.rows/rows.bin", []
+    for _ in range(2):
+        with pytest.raises(Stopped):
+            in_process(*flags, "--num-iterations", 3, *ONE_STEP)
+        found.append(rows.read_bytes())
+        invert(rows)
+    assert found[0] == found[1]
+
+
 def test_a_run_whose_saves_are_gone_does_not_start_over_unasked(workspace):
     with pytest.raises(Stopped):
         in_process(*fresh(workspace, "run", 3, *ONE_STEP))
