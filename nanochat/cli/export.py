@@ -1,9 +1,16 @@
-"""`nanochat export`: a model as a folder that transformers loads, with no need of this package."""
+"""`nanochat export`: a model as a folder for transformers or a file for llama.cpp, with no need of this package."""
 
 from nanochat.export.settings import ExportSettings
 
 
 def main(settings: ExportSettings) -> None:
-    from nanochat.export.folder import export
+    settings.check()
+    if settings.is_gguf:
+        from nanochat.export.gguf_file import export_gguf
 
-    export(settings)
+        export_gguf(settings)
+    else:
+        from nanochat.export.folder import export_folder
+        from nanochat.report.model_history import model_history
+
+        export_folder(settings, model_history(settings.model))

@@ -33,7 +33,7 @@ VERBS = {
     "chat": "talk to a model in the terminal",
     "serve": "offer a model as a chat page and as the OpenAI API",
     "import": "convert a published model, or a checkpoint of karpathy/nanochat",
-    "export": "write a model as a folder for transformers",
+    "export": "write a model for transformers, or as GGUF for llama.cpp",
     "report": "sum up a workspace in one HTML page",
     "compare": "test whether one set of flags trains better than another",
     "sweep": "train many sizes, and fit scaling laws",

@@ -1,1 +1,1 @@
-"""A model folder for transformers, with its own model code."""
+"""Models in and out: from other projects, and to transformers and llama.cpp."""

@@ -1,4 +1,4 @@
-"""The export carries its own copy of the model's code, which an edit of `model/gpt.py` does not reach.
+"""An export runs on other code than ours, which an edit of `model/gpt.py` or `model/llama.py` does not reach.
 
 So before a folder gets its name, transformers loads it, and its logits are compared with ours.
 """
@@ -14,16 +14,27 @@ from nanochat.runtime.console import first_line, say
 from nanochat.runtime.errors import RunError, require
 
 KNOWN_SETTINGS = "vocab_size", "depth", "width", "head_dim", "mlp_width", "context", "window_pattern", "norm_scales"
+STANDARD_SETTINGS = (
+    "architecture", "query_heads", "queries_per_key", "tied_embeddings", "norm_epsilon", "rope_base", "rope_scaling",
+    "origin",
+)  # fmt: skip
 TOLERANCE = 5e-3  # of a logit; the order of fp32 sums moves one by far less
-REMEDY = "Make the same change in nanochat/export/modeling_nanochat_gpt.py as in the model."
+
+
+def remedy_for(config: ModelConfig) -> str:
+    if config.is_standard:
+        return "Other runtimes have only the standard block: undo any change to nanochat/model/llama.py."
+    return "Make the same change in nanochat/export/modeling_nanochat_gpt.py as in the model."
 
 
 def require_known_settings(config: ModelConfig) -> None:
     """What can be checked even without transformers."""
+    known = KNOWN_SETTINGS + STANDARD_SETTINGS * config.is_standard
     for field in fields(config):
-        known = field.name in KNOWN_SETTINGS or getattr(config, field.name) == field.default
         require(
-            known, f"The export does not know the model's setting {field.name}. {REMEDY} Then list it in {__file__}."
+            field.name in known or getattr(config, field.name) == field.default,
+            f"The export does not know the model's setting {field.name}. {remedy_for(config)} "
+            f"The settings that it knows are listed in {__file__}.",
         )
 
 
@@ -31,19 +42,24 @@ def require_known_settings(config: ModelConfig) -> None:
 def check_logits(source: ModelFolder, folder: Path, dtype: torch.dtype) -> None:
     """In fp32, with our weights rounded to `dtype` as the export's were."""
     try:
+        from transformers import AutoModelForCausalLM
+
         from nanochat.export.modeling_nanochat_gpt import NanochatGPTForCausalLM
     except ImportError:
         return say("warning: the export's logits were not checked, since transformers 5 is not installed.")
-    config = source.config
+    config, remedy = source.config, remedy_for(source.config)
+    loader = AutoModelForCausalLM if config.is_standard else NanochatGPTForCausalLM
     length = min(config.window(0), 512) + 8  # past a short window
+    if config.is_standard:  # past its context our window slides, and other runtimes have none
+        length = min(length, config.context)
     tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     ours = source.load(torch.device("cpu"), dtype).float()(tokens)
     try:
-        theirs = NanochatGPTForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits
+        theirs = loader.from_pretrained(folder, dtype=torch.float32)(tokens).logits
     except RuntimeError as error:
-        raise RunError(f"Nothing was exported: transformers cannot run it ({first_line(error)}). {REMEDY}") from None
+        raise RunError(f"Nothing was exported: transformers cannot run it ({first_line(error)}). {remedy}") from None
     if not ours.isfinite().all():
         raise RunError(f"Nothing was exported: {source.path} gives logits that are not finite. Use another --model.")
     if not (gap := float((ours - theirs).abs().max())) <= TOLERANCE:
-        raise RunError(f"Nothing was exported: its logits differ from the model's by {gap:.2g}. {REMEDY}")
+        raise RunError(f"Nothing was exported: its logits differ from the model's by {gap:.2g}. {remedy}")
     say(f"In transformers, the export's logits are within {gap:.1g} of the model's.")

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 SMEAR_CHANNELS, VALUE_GATE_CHANNELS = 24, 12
-ROTARY_BASE, LOGIT_CAP = 100_000, 15
+ROTARY_BASE = 100_000
 
 
 class NanochatGPTConfig(PreTrainedConfig):
@@ -33,6 +34,7 @@ class NanochatGPTConfig(PreTrainedConfig):
         max_position_embeddings: int = 2048,  # the length of a training row; longer inputs work
         windows: Sequence[int] = (2048,),  # for each layer, how many earlier tokens a token sees
         norm_scales: bool = False,
+        final_logit_softcapping: float = 15.0,  # TRL applies the head itself, and reads the cap by this name
         use_cache: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -41,6 +43,7 @@ class NanochatGPTConfig(PreTrainedConfig):
         self.num_hidden_layers, self.num_attention_heads = num_hidden_layers, num_attention_heads
         self.max_position_embeddings, self.windows = max_position_embeddings, list(windows)
         self.norm_scales, self.use_cache = norm_scales, use_cache
+        self.final_logit_softcapping = final_logit_softcapping
 
 
 def rms(x: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -62,7 +65,7 @@ class NanochatGPTAttention(nn.Module):
     def __init__(self, config: NanochatGPTConfig, layer: int, gated: bool) -> None:
         super().__init__()
         C, self.heads, self.layer = config.hidden_size, config.num_attention_heads, layer
-        self.query, self.key, self.value, self.output = (nn.Linear(C, C, bias=False) for _ in range(4))
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(C, C, bias=False) for _ in range(4))
         if gated:
             self.value_gate = nn.Linear(VALUE_GATE_CHANNELS, self.heads, bias=False)
 
@@ -70,7 +73,7 @@ class NanochatGPTAttention(nn.Module):
         self, x: Tensor, value_embedding: Tensor | None, embedded: Tensor, angles: Tensor, mask: Tensor, cache: Any
     ) -> Tensor:
         H = self.heads
-        q, k, v = (by_head(projection(x), H) for projection in (self.query, self.key, self.value))
+        q, k, v = (by_head(projection(x), H) for projection in (self.q_proj, self.k_proj, self.v_proj))
         if value_embedding is not None:
             gate = 3 * torch.sigmoid(self.value_gate(x[..., :VALUE_GATE_CHANNELS]))  # (B, T, H)
             v = v + by_head(gate, H) * by_head(value_embedding, H)
@@ -81,10 +84,10 @@ class NanochatGPTAttention(nn.Module):
             if self.layer == 0:
                 k, v = (torch.cat([own, by_head(embedded, H)], dim=1) for own in (k, v))
             k, v = (kept[:, :H].to(q.dtype) for kept in cache.update(k, v, self.layer))  # (B, H, S, D)
-        return self.output(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+        return self.o_proj(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
 
 
-class NanochatGPTBlock(nn.Module):
+class NanochatGPTBlock(GradientCheckpointingLayer):
     def __init__(self, config: NanochatGPTConfig, layer: int) -> None:
         super().__init__()
         C, has_table = config.hidden_size, layer % 2 == (config.num_hidden_layers - 1) % 2
@@ -92,8 +95,8 @@ class NanochatGPTBlock(nn.Module):
         self.attention = NanochatGPTAttention(config, layer, has_table)
         self.value_table = nn.Embedding(config.vocab_size, C) if has_table else None
         self.norm_scale = nn.Parameter(torch.ones(C)) if config.norm_scales else None
-        self.up = nn.Linear(C, config.intermediate_size, bias=False)
-        self.down = nn.Linear(config.intermediate_size, C, bias=False)
+        self.up_proj = nn.Linear(C, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, C, bias=False)
 
     def forward(
         self, x: Tensor, x0: Tensor, tokens: Tensor, embedded: Tensor, angles: Tensor, mask: Tensor, cache: Any
@@ -101,46 +104,57 @@ class NanochatGPTBlock(nn.Module):
         x = self.stream_weight * x + self.input_weight * x0
         value_embedding = None if self.value_table is None else self.value_table(tokens)
         x = x + self.attention(rms(x), value_embedding, embedded, angles, mask, cache)
-        return x + self.down(F.relu(self.up(rms(x, self.norm_scale))).square())
+        return x + self.down_proj(F.relu(self.up_proj(rms(x, self.norm_scale))).square())
 
 
-class NanochatGPTForCausalLM(PreTrainedModel, GenerationMixin):
+class NanochatGPTPreTrainedModel(PreTrainedModel):
     config_class = NanochatGPTConfig
-    _input_embed_layer = "embedding"
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
     _no_split_modules = ["NanochatGPTBlock"]  # noqa: RUF012
     _keep_in_fp32_modules_strict = ["_weight", "smear_gate", "norm_scale"]  # noqa: RUF012
     _supports_sdpa = True
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        """The value tables have a row for each token too."""
+        embedding = super().resize_token_embeddings(*args, **kwargs)
+        for block in self.base_model.layers:
+            if (old := block.value_table) is not None and old.num_embeddings != embedding.num_embeddings:
+                rows = F.pad(old.weight.detach(), (0, 0, 0, embedding.num_embeddings - old.num_embeddings))
+                block.value_table = nn.Embedding.from_pretrained(rows, freeze=not old.weight.requires_grad)
+        return embedding
+
+
+class NanochatGPTModel(NanochatGPTPreTrainedModel):
+    """All but the head."""
+
     def __init__(self, config: NanochatGPTConfig) -> None:
         super().__init__(config)
-        self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.smear_gate, self.smear_weight = nn.Parameter(torch.zeros(SMEAR_CHANNELS)), nn.Parameter(torch.zeros(()))
-        self.blocks = nn.ModuleList(NanochatGPTBlock(config, layer) for layer in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(NanochatGPTBlock(config, layer) for layer in range(config.num_hidden_layers))
         self.backout_weight = nn.Parameter(torch.zeros(()))
         self.norm_scale = nn.Parameter(torch.ones(config.hidden_size)) if config.norm_scales else None
-        self.head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.loss_type = "ForCausalLM"
         self.post_init()
-
-    def get_output_embeddings(self) -> nn.Module:
-        return self.head
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cache: Any = None,
         past_key_values: Any = None,  # the cache's name in earlier versions of transformers
-        labels: Tensor | None = None,
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
-        logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
+    ) -> BaseModelOutputWithPast:
         """`attention_mask` is (B, S), with 0 for padding, which may be anywhere. Positions follow from it."""
+        if input_ids is None:
+            raise ValueError("This model needs input_ids, since its layers look up values by token.")
         cache = past_key_values if cache is None else cache
         if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
             cache = DynamicCache()
+        if any(block.gradient_checkpointing for block in self.layers) and self.training and torch.is_grad_enabled():
+            cache = None  # the backward pass runs each layer again, which would fill it twice
         if cache is not None and not isinstance(cache, DynamicCache):
             raise ValueError(f"This model works with the default DynamicCache, not with {type(cache).__name__}.")
         (B, T), past = input_ids.shape, 0 if cache is None else cache.get_seq_length()
@@ -157,19 +171,16 @@ class NanochatGPTForCausalLM(PreTrainedModel, GenerationMixin):
         speeds = 1 / torch.pow(ROTARY_BASE, torch.arange(0, D, 2, device=real.device) / D)
         angles = positions[:, None, past:, None] * speeds  # (B, 1, T, D/2)
 
-        embedded = rms(self.embedding(input_ids))
+        embedded = rms(self.embed_tokens(input_ids))
         x = x0 = middle = self.smear(embedded, real, cache)
         states = []
-        for layer, (block, window) in enumerate(zip(self.blocks, self.config.windows, strict=True)):
+        for layer, (block, window) in enumerate(zip(self.layers, self.config.windows, strict=True)):
             states += [x] if output_hidden_states else []
             x = block(x, x0, input_ids, embedded, angles, masks[window], cache)
-            if layer == len(self.blocks) // 2:
+            if layer == len(self.layers) // 2:
                 middle = x
         x = rms(x - self.backout_weight * middle.to(x.device), self.norm_scale)
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = LOGIT_CAP * torch.tanh(self.head(x[:, kept]).float() / LOGIT_CAP)  # (B, T, V)
-        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(loss, logits, cache, (*states, x) if output_hidden_states else None)
+        return BaseModelOutputWithPast(x, cache, (*states, x) if output_hidden_states else None)
 
     def smear(self, embedded: Tensor, real: Tensor, cache: Any) -> Tensor:
         """(B, T, C): mix into each token some of the last one before it that is not padding."""
@@ -182,3 +193,36 @@ class NanochatGPTForCausalLM(PreTrainedModel, GenerationMixin):
         previous = known.take_along_dim(before.clamp(min=0)[..., None], dim=1)
         gate = self.smear_weight * torch.sigmoid((embedded[..., :SMEAR_CHANNELS] * self.smear_gate).sum(dim=-1))
         return embedded + (gate * (before >= 0))[..., None].to(embedded.dtype) * previous
+
+
+class NanochatGPTForCausalLM(NanochatGPTPreTrainedModel, GenerationMixin):
+    def __init__(self, config: NanochatGPTConfig) -> None:
+        super().__init__(config)
+        self.model = NanochatGPTModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.loss_type = "ForCausalLM"
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        past_key_values: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        body = self.model(input_ids, attention_mask, cache, past_key_values, use_cache, output_hidden_states)
+        hidden, cache, states = (
+            body.last_hidden_state,
+            body.get("cache", body.get("past_key_values")),
+            body.hidden_states,
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        cap = self.config.final_logit_softcapping
+        logits = cap * torch.tanh(self.lm_head(hidden[:, kept]).float() / cap)  # (B, T, V)
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(loss, logits, cache, states)

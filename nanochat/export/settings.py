@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 import tyro
 
+from nanochat.runtime.errors import require
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImportSettings:
@@ -24,8 +26,22 @@ class ExportSettings:
     model: Path
     """A model folder."""
     to: Path
-    """The folder to make."""
+    """A folder for transformers, or a file named *.gguf for llama.cpp and Ollama."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The precision of the stored weights. bfloat16 halves their size."""
+    quantize: Literal["q8_0", "q4_0"] | None = None
+    """For GGUF: store the matrices in 8 or 4 bits a weight."""
     overwrite: bool = False
-    """Replace an earlier export at --to. No other folder is ever replaced."""
+    """Replace an earlier export at --to. Nothing else is ever replaced."""
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.to.suffix.lower() == ".gguf"
+
+    def check(self) -> None:
+        require(self.is_gguf or not self.quantize, "--quantize is for GGUF. Give --to a name that ends in .gguf.")
+        require(self.dtype == "float32" or not self.quantize, "Give --dtype or --quantize: each sets the precision.")
+        target = self.to.resolve()
+        folder = target.parent if self.is_gguf else target
+        nearest = next(place for place in (folder, *folder.parents) if place.exists())
+        require(nearest.is_dir(), f"{nearest} is a file. Choose another --to.")

@@ -1,22 +1,74 @@
-"""Our tokenizer in the files that transformers reads. They are plain JSON, so writing them needs no library.
+"""A tokenizer in the files that transformers reads. They are plain JSON, so writing them needs no library.
 
 tiktoken joins the adjacent pair whose bytes are the earliest token. The `tokenizers` library wants a list of
 pairs instead. So we list every way to cut each token into two others, in the order of the tokens.
 """
 
+import json
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nanochat.tokenizer.bpe import SPECIAL_TOKENS, Tokenizer
+from nanochat.tokenizer.published import BYTE_OF, PublishedTokenizer
 
-BOS, ASSISTANT_END = "<|bos|>", "<|assistant_end|>"
+BOS = "<|bos|>"
+TEMPLATE = Path(__file__).with_name("chat_template.jinja")
+SPELLINGS = {byte: character for character, byte in BYTE_OF.items()}
 
-# That library spells bytes as GPT-2 did: a visible byte is its own character, and the others follow from 256 on.
-VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
-STAND_INS = {byte: 256 + number for number, byte in enumerate(sorted(set(range(256)) - VISIBLE))}
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    """All that another runtime must know of a tokenizer."""
+
+    tokenizer: dict[str, Any]  # its tokenizer.json
+    template: str | None  # of a chat, in Jinja
+    has_our_turns: bool  # the template is ours, and not a published model's own
+    bos: int
+    adds_bos: bool  # before every text
+    ends: list[int]  # tokens that end a reply, the usual one first
+
+    def spelling(self, token: int) -> str:
+        added = {each["id"]: each["content"] for each in self.tokenizer["added_tokens"]}
+        return added.get(token) or next(text for text, id in self.tokenizer["model"]["vocab"].items() if id == token)
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": self.spelling(self.bos),
+            "eos_token": self.spelling(self.ends[0]),
+            "pad_token": self.spelling(self.bos),  # never a target, so leaving padding out of a loss loses nothing
+            "padding_side": "left",  # which batched generation needs
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "sanitize_control_tokens": True,  # a message that spells a special token stays text
+        }
+
+
+def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    own = json.loads(tokenizer.definition) if isinstance(tokenizer, PublishedTokenizer) else None
+    return Vocabulary(
+        tokenizer=own or tokenizer_json(tokenizer),
+        template=template_of(tokenizer),
+        has_our_turns=tokenizer.template is None and tokenizer.user_start >= 0,
+        bos=tokenizer.bos,
+        adds_bos=tokenizer.encode_document("a")[0] == tokenizer.bos,
+        ends=[token for token in dict.fromkeys(tokenizer.endings) if token >= 0],
+    )
+
+
+def template_of(tokenizer: Tokenizer) -> str | None:
+    """None for a published base model, which has no turns."""
+    if isinstance(tokenizer, PublishedTokenizer) and (own := tokenizer.roles.template):
+        variables = (tokenizer.roles.template_variables or {}).items()  # as we fill them in
+        return "".join(f"{{% set {name} = {json.dumps(text)} %}}" for name, text in variables if name in own) + own
+    if tokenizer.user_start < 0:
+        return None
+    return TEMPLATE.read_text(encoding="utf-8").replace(f'"{BOS}"', json.dumps(tokenizer.decode([tokenizer.bos])))
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
-    ids = {token.decode("latin-1").translate(STAND_INS): number for number, token in enumerate(tokenizer.tokens)}
+    ids = {token.decode("latin-1").translate(SPELLINGS): number for number, token in enumerate(tokenizer.tokens)}
     cuts = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
     exactly = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -42,15 +94,3 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
         # ignore_merges: a piece that is a token is taken whole, as tiktoken takes it.
         "model": {"type": "BPE", "ignore_merges": True, "vocab": ids, "merges": merges},
     }
-
-
-TOKENIZER_CONFIG = {
-    "tokenizer_class": "PreTrainedTokenizerFast",
-    "bos_token": BOS,
-    "eos_token": ASSISTANT_END,
-    "pad_token": BOS,  # never a target, so fine-tuning code that leaves padding out of the loss loses nothing
-    "padding_side": "left",  # which batched generation needs
-    "model_input_names": ["input_ids", "attention_mask"],
-    "clean_up_tokenization_spaces": False,
-    "sanitize_control_tokens": True,  # a message that spells a special token stays text
-}

@@ -95,11 +95,8 @@ class Llama(Transformer):
 
     def rope(self, positions: Tensor) -> Rope:
         frequencies = layers.rope_frequencies(self.config.head_dim, self.device, self.config.rope_base)
-        if self.config.rope_scaling:  # Llama 3 lengthened its context by slowing the pairs that turn least
-            factor, few_turns, many_turns, first_context = self.config.rope_scaling
-            turns = frequencies * first_context / (2 * math.pi)
-            kept = ((turns - few_turns) / (many_turns - few_turns)).clamp(0, 1)
-            frequencies = torch.lerp(frequencies / factor, frequencies, kept)
+        if self.config.rope_scaling:
+            frequencies = scaled_frequencies(frequencies, self.config.rope_scaling)
         angles = -positions[:, :, None, None] * frequencies  # published models turn the other way than `gpt.py`
         return angles.cos().to(self.dtype), angles.sin().to(self.dtype)
 
@@ -109,3 +106,11 @@ class Llama(Transformer):
     def loss(self, tokens: Tensor, targets: Tensor, kernels: Kernels = PLAIN) -> Tensor:
         hidden = self.hidden(tokens, kernels).flatten(0, 1)
         return uncapped_head_loss(hidden, self.head_weight, targets.flatten(), self.config.vocab_size, kernels)
+
+
+def scaled_frequencies(frequencies: Tensor, scaling: tuple[float, ...]) -> Tensor:
+    """Llama 3 lengthened its context by slowing the pairs that turn least."""
+    factor, few_turns, many_turns, first_context = scaling
+    turns = frequencies * first_context / (2 * math.pi)
+    kept = ((turns - few_turns) / (many_turns - few_turns)).clamp(0, 1)
+    return torch.lerp(frequencies / factor, frequencies, kept)

@@ -20,27 +20,11 @@ from nanochat.runtime.errors import RunError, UserError
 from nanochat.tasks.task import exchange, tool_call
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import render
-from tests.helpers import ROOT, in_process, missing, shared
+from tests.helpers import in_process, shared
 from tests.models import CPU, random_model
 from tests.toy import snapshot
 
 TRUST = {"trust_remote_code": True}
-
-
-@pytest.fixture(scope="module")
-def transformers(tmp_path_factory):
-    try:
-        from transformers import dynamic_module_utils
-    except ImportError:
-        missing("needs the extra `hf`")
-    with pytest.MonkeyPatch.context() as patch:  # it copies a folder's code into its cache
-        patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
-        yield sys.modules["transformers"]
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return Tokenizer.train([(ROOT / "LICENSE").read_text(), "é 你好 12 345  \n\n" * 5], 500)
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +145,7 @@ def test_bfloat16_keeps_scalars_in_fp32_and_can_be_trained(transformers, source,
     output = model.train()(rows, labels=rows)
     output.loss.backward()
     assert gap(output.logits.detach(), ours(rows)) < 0.1 and all(weight.grad.any() for weight in model.parameters())
-    assert model.get_input_embeddings() is model.embedding
+    assert model.get_input_embeddings() is model.model.embed_tokens
 
 
 @pytest.mark.slow
