@@ -54,6 +54,7 @@ def policy_loss(model: GPT, scored: Sequence[ScoredRollout], kernels: Kernels, w
     tokens = padded([rollout.tokens for rollout, _ in scored])  # (B, 1+T)
     sampled = padded([rollout.sampled for rollout, _ in scored])[:, 1:]  # (B, T)
     advantages = world.to_device(torch.tensor([advantage for _, advantage in scored]))[:, None].expand_as(sampled)
+    kernels = kernels.for_inference()  # uncompiled, since every micro-batch has a length of its own
     logits = model.logits(model.hidden(tokens[:, :-1], kernels)[sampled])  # (M, V)
     return (advantages[sampled] * F.cross_entropy(logits, tokens[:, 1:][sampled], reduction="none")).sum()
 

@@ -45,6 +45,7 @@ def log_odds(model: GPT, pairs: Sequence[Pair], kernels: Kernels, world: World) 
     rows = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
     tokens = padded([tokens for tokens, _ in rows]).long()  # (2B, 1+T)
     in_reply = padded([mask for _, mask in rows])[:, 1:]  # (2B, T)
+    kernels = kernels.for_inference()  # uncompiled, since every micro-batch has a length of its own
     logits = model.logits(model.hidden(tokens[:, :-1], kernels)[in_reply])  # (M, V)
     logprobs = -F.cross_entropy(logits, tokens[:, 1:][in_reply], reduction="none")  # (M,)
     chosen, rejected = logprobs.new_zeros(in_reply.shape).masked_scatter(in_reply, logprobs).sum(dim=1).chunk(2)

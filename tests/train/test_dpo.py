@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import nanochat
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.preferences import read_preferences
 from nanochat.runtime.errors import Stopped, UserError
+from nanochat.train import policy
 from nanochat.train.dpo import tokenized
 from nanochat.train.preference import PADDING, dpo_loss, log_odds
 from tests import helpers
@@ -155,3 +157,10 @@ def test_trl_finds_the_same_loss_and_accuracy_on_the_same_pairs(workspace, tmp_p
     pairs = [pair._replace(start_log_odds=log_odds(start, [pair], FAST, alone()).item()) for pair in pairs]
     assert dpo_loss(trained, pairs, FAST, alone(), 0.3).item() / 4 == pytest.approx(theirs["eval_loss"], abs=1e-4)
     assert 0 < theirs["eval_rewards/accuracies"] < 1 and abs(theirs["eval_loss"] - math.log(2)) > 0.01
+
+
+def test_rows_of_every_length_stay_out_of_the_compiler():
+    """A GPU's kernels compile, for RL's decoding step. Each new length would compile the blocks again."""
+    kernels = replace(FAST, compile=lambda function: pytest.fail(f"{function.__name__} was compiled"))
+    assert dpo_loss(random_model(), [PADDING], kernels, alone(), beta=0.1) == 0
+    assert policy.policy_loss(random_model(), [policy.PADDING], kernels, alone()) == 0
