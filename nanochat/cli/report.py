@@ -2,13 +2,9 @@
 
 from dataclasses import dataclass
 
-from nanochat.report.cost_breakdown import break_down_costs
 from nanochat.report.figures import dollars
-from nanochat.report.leaderboard import judge
-from nanochat.report.workspace import read_workspace
 from nanochat.runtime.console import duration, is_main_process, printable, say
-from nanochat.runtime.errors import UserError, require
-from nanochat.runtime.files import write_text
+from nanochat.runtime.errors import require
 from nanochat.runtime.settings import RemoteSettings, require_positive
 
 HIGHEST_PRICE = 10**6
@@ -28,18 +24,9 @@ def main(settings: ReportSettings) -> None:
     require(not path.is_dir(), f"{path} is a folder. Move it away.")
     if not is_main_process():
         return
-    from nanochat.report.page import render  # matplotlib takes a while
+    from nanochat.report.write import write_report  # matplotlib takes a while
 
-    workspace = read_workspace(settings.dir)
-    bill = break_down_costs(workspace, settings.price)
-    verdicts = [verdict for run in workspace.runs if (verdict := judge(run, bill))]
-    page = render(workspace, bill, verdicts)
-    try:
-        if not (path.exists() and path.read_text(encoding="utf-8", errors="replace") == page):
-            write_text(path, page)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, or report on a copy.") from None
-
+    workspace, bill, verdicts = write_report(path, settings.price)
     for problem in workspace.problems:
         say(f"warning: {printable(problem)}")
     if bill.items:

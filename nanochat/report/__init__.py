@@ -1,1 +1,1 @@
-"""One HTML page about a workspace."""
+"""What a workspace holds: one HTML page about it, and a preview of its data."""

@@ -1,0 +1,88 @@
+"""What will be trained on, as lines of text: documents, their tokens, rows and conversations."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+from pathlib import Path
+
+from nanochat.data.corpus import Corpus, read_documents, source_of
+from nanochat.data.mixture import truncate
+from nanochat.data.packed import PackedCorpus, workspace_tokenizer
+from nanochat.data.parquet import count_rows, text_bytes
+from nanochat.runtime.console import say, size
+from nanochat.runtime.output_dir import OutputDir
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.train.settings import SourceSettings
+from nanochat.train.sft_data import open_sources
+
+MEASURED_DOCUMENTS = 200  # of each source, for its bytes a token
+SHOWN_CHARACTERS, SHOWN_TOKENS, SHOWN_OF_A_ROW = 300, 40, 1500
+
+
+def describe_workspace(workspace: Path, model: Path | None, samples: int) -> Iterator[str]:
+    """With the tokenizer of `model`, if one is given. Otherwise as far as the workspace has got."""
+    folder = workspace_tokenizer(workspace)
+    if model:
+        from nanochat.checkpoint import locate
+
+        folder = locate(model)
+    has_tokenizer = folder != workspace / "tokenizer" or OutputDir(folder, "tokenizer").finished
+    tokenizer = Tokenizer.load(folder, "Give --model a model folder.") if has_tokenizer else None
+    yield from describe_sources(Corpus.open(workspace), tokenizer, samples)
+    if tokenizer and not model and OutputDir(workspace / "rows", "rows").finished:
+        yield from describe_rows(PackedCorpus.open(workspace, tokenizer, folder), tokenizer, samples)
+    elif not model:
+        say(
+            f"Run `nanochat {'pack' if tokenizer else 'tokenizer'}` to see the {'rows' if tokenizer else 'tokens'} too."
+        )
+
+
+def describe_sources(corpus: Corpus, tokenizer: Tokenizer | None, samples: int) -> Iterator[str]:
+    shards = [shard for shard in corpus.shards("train") if shard.exists()]
+    total = sum(map(text_bytes, shards))
+    for index, name in enumerate(corpus.sources):
+        mine = [shard for shard in shards if source_of(shard) == index]
+        length, documents = sum(map(text_bytes, mine)), sum(map(count_rows, mine))
+        some = mine[:: 1 + len(mine) // 4]  # from its start to its end
+        texts = [text for shard in some for text in islice(read_documents(shard), MEASURED_DOCUMENTS // len(some))]
+        facts = f"{length / max(1, total):.1%} of the text, {size(length)}, {documents:,} documents"
+        if tokenizer and texts:
+            starts = [text[:20_000] for text in texts]
+            ratio = sum(len(text.encode()) for text in starts) / sum(len(tokenizer.encode(text)) for text in starts)
+            facts += f", {ratio:.2f} bytes a token"
+        yield f"Source {index + 1}, {name}: {facts}"
+        for text in texts[:: max(1, len(texts) // max(1, samples))][:samples]:
+            yield f"  document: {shortened(text, SHOWN_CHARACTERS)}"
+            if tokenizer:
+                tokens = tokenizer.encode(text[:SHOWN_CHARACTERS])[:SHOWN_TOKENS]
+                yield f"  tokens:   {shortened('│'.join(tokenizer.decode([token]) for token in tokens), 1000)}"
+        yield ""
+
+
+def describe_rows(packed: PackedCorpus, tokenizer: Tokenizer, samples: int) -> Iterator[str]:
+    yield f"{len(packed.train):,} training and {len(packed.val):,} validation rows of {packed.train.context} tokens"
+    if packed.shares:  # --crop drops more of a source whose documents are long
+        yield f"  shares of the training rows, by source: {', '.join(f'{share:.1%}' for share in packed.shares)}"
+    batch = packed.train.shuffled(0, min(samples, len(packed.train)), seed=0)
+    for inputs, targets, mask in zip(batch.inputs, batch.targets, batch.mask, strict=True):
+        yield f"  row: {shortened(tokenizer.decode([inputs[0], *targets[mask]]), SHOWN_OF_A_ROW)}"
+
+
+def describe_conversations(settings: SourceSettings, folder: Path, samples: int) -> Iterator[str]:
+    from nanochat.checkpoint import ModelFolder
+
+    model = ModelFolder.open(folder).for_chat()
+    tokenizer, context = model.tokenizer, model.config.usual_length
+    for source in open_sources(settings):
+        for _ in source.conversations(report=True) if source.file else ():
+            pass  # reading is the check
+        yield f"{source.name}, with the learned tokens in ⟦brackets⟧:"
+        for conversation in islice(source.conversations(), samples):
+            ids, mask, fate = truncate(tokenizer, conversation, context)
+            runs = groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
+            texts = [(learned, tokenizer.decode([token for token, _ in run])) for learned, run in runs]
+            note = {"cut": f" (cut to {context} tokens)", "skipped": f"(skipped: no reply within {context} tokens)"}
+            yield "  " + "".join(f"⟦{text}⟧" if learned else text for learned, text in texts) + note.get(fate, "")
+
+
+def shortened(text: str, length: int) -> str:
+    return text[:length].replace("\n", "↵") + "…" * (len(text) > length)
