@@ -95,6 +95,8 @@ class DelayedScalingOptimizer(ShardedOptimizer):
     def forget_gradients(self) -> None:
         super().forget_gradients()
         self.scales.seen.zero_()
+        for leaf in self.scales.leaves:  # a rehearsal may have failed halfway through its backward pass
+            leaf.grad = None
 
     def pieces(self) -> Iterator[Piece]:
         yield from super().pieces()
