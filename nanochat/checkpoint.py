@@ -112,10 +112,16 @@ class ModelFolder:
             name = fingerprint([record["model"], tokenizer.fingerprint, file_sha256(path / WEIGHTS)])
             folder = cls(path, config, tokenizer, name, training)
             with safe_open(path / WEIGHTS, framework="pt") as file:
-                fits = all(tuple(file.get_slice(key).get_shape()) == shape for key, shape in folder.shapes().items())
+                stored = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
         except (SafetensorError, FileNotFoundError) as error:
             raise UserError(f"{path / WEIGHTS} is missing or damaged ({error}). Copy it again.") from None
-        require(fits, f"{path / WEIGHTS} does not match its config.json. Copy the whole model folder again.")
+        shapes = folder.shapes()
+        if odd := sorted(key for key in stored | shapes if stored.get(key) != shapes.get(key)):
+            found, wanted = (list(each[odd[0]]) if odd[0] in each else "absent" for each in (stored, shapes))
+            raise UserError(
+                f"{path / WEIGHTS} does not match its config.json: {odd[0]} is {found} in the file, and {wanted} in "
+                "this code's model. Open it with the code that trained it, or copy the whole model folder again."
+            )
         require(
             record.get("fingerprint", name) == name,
             f"{path / WEIGHTS} is damaged, or a file beside it is: they do not match their checksum. Copy the folder "

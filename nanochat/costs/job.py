@@ -13,7 +13,7 @@ from nanochat.model.layers import Role
 from nanochat.runtime.errors import require
 from nanochat.runtime.peaks import recognise_gpu
 from nanochat.train.recipes import RECIPE_CONTEXT, RECIPE_GPU, RECIPE_GPUS, RECIPE_SHARDS, RECIPES
-from nanochat.train.save_size import model_bytes, state_bytes
+from nanochat.train.save_size import model_bytes, moment_bytes, state_bytes
 from nanochat.train.scaling import Horizon
 from nanochat.train.size_settings import SizeSettings
 
@@ -79,8 +79,9 @@ class Job:
         return 4 * self.padded_matrices(ranks) + 2 * count(self.model).table_parameters
 
     def optimizer_bytes(self, ranks: int) -> int:
-        """Over all ranks: a master and a moment for each matrix, another for the head, and two for each table."""
-        return 8 * self.padded_matrices(ranks) + 4 * self.head_parameters + 4 * count(self.model).table_parameters
+        """Over all ranks: a master for each matrix, and the moments. The padding has one of each."""
+        padding = self.padded_matrices(ranks) - count(self.model).matrix_parameters
+        return 4 * self.padded_matrices(ranks) + moment_bytes(self.model, 2) + 4 * padding
 
     @property
     def save_bytes(self) -> int:
@@ -110,6 +111,8 @@ def make_job(settings: SizeSettings, vocab_size: int | None = None, context: int
         return job
     record, gpu = derive(SizeSettings(recipe=settings.recipe)), recognise_gpu(RECIPE_GPU)
     if not gpu or (job.model, job.horizon.batch, job.fp8) != (record.model, record.horizon.batch, record.fp8):
+        return job
+    if count(job.model).flops_per_token != RECIPES[settings.recipe].flops_per_token:
         return job
     spent = RECIPES[settings.recipe].minutes / 60 * RECIPE_GPUS
     return replace(job, published_mfu=gpu_hours(record.flops, gpu.peak_flops, mfu=1) / spent)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from nanochat.model.config import ModelConfig
 from nanochat.model.gpt import GPT
 from nanochat.model.layers import TABLES, Role, declared_parameters
 from nanochat.optim.adamw import AdamW
@@ -34,16 +35,18 @@ def for_published_model(lrs: LearningRates) -> LearningRates:
     )
 
 
-def parameter_groups(model: GPT, lrs: LearningRates, batch_scale: float = 1.0, decay_scale: float = 1.0) -> list[Group]:
+def update_rules(
+    config: ModelConfig, lrs: LearningRates, batch_scale: float = 1.0, decay_scale: float = 1.0
+) -> dict[Role, Rule]:
     adapter_lr = lrs.matrix_lr / 20
-    if model.config.origin:
+    if config.origin:
         lrs = for_published_model(lrs)
-    width_scale = math.sqrt(768 / model.config.width)  # Muon needs no such scaling; AdamW does
+    width_scale = math.sqrt(768 / config.width)  # Muon needs no such scaling; AdamW does
     head_lr = lrs.unembedding_lr * batch_scale * width_scale
     embedding_lr = lrs.embedding_lr * batch_scale * width_scale
     scalar_lr = lrs.scalar_lr * batch_scale
     muon = Muon(lrs.matrix_lr * batch_scale, lrs.weight_decay * decay_scale)
-    rules: dict[Role, Rule] = {
+    return {
         Role.HEAD: AdamW(head_lr, (0.8, 0.96), 0.01),
         Role.EMBEDDING: AdamW(embedding_lr, (0.8, 0.995), 0.001),
         Role.VALUE_EMBEDDING: AdamW(embedding_lr / 2, (0.8, 0.995), 0.01),
@@ -55,6 +58,10 @@ def parameter_groups(model: GPT, lrs: LearningRates, batch_scale: float = 1.0, d
         Role.FIXED: AdamW(0.0, (0.8, 0.95), 0.0),
         Role.ADAPTER: AdamW(adapter_lr, (0.8, 0.95), 0.0),
     }
+
+
+def parameter_groups(model: GPT, lrs: LearningRates, batch_scale: float = 1.0, decay_scale: float = 1.0) -> list[Group]:
+    rules = update_rules(model.config, lrs, batch_scale, decay_scale)
     members: dict[Role, dict[str, nn.Parameter]] = {role: {} for role in rules}
     frozen: dict[str, nn.Parameter] = {}
     for name, weight, declaration in declared_parameters(model):

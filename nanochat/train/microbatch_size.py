@@ -20,6 +20,7 @@ from nanochat.runtime.console import first_line, say
 from nanochat.runtime.errors import RunError
 from nanochat.runtime.hardware import is_out_of_memory, usable_memory
 from nanochat.runtime.world import World
+from nanochat.train.save_size import moment_bytes
 
 MOST_TOKENS = 2**16  # in a micro-batch; more is no faster
 HEADROOM = 2 * 2**30  # bytes left free on a GPU, for evaluation and for what NCCL may still take
@@ -45,7 +46,9 @@ class Sizing:
 def activation_bytes(config: ModelConfig, fp8_scaling: str | None) -> float:
     """What a GPU's compiled forward pass keeps of each token for the backward pass, in bf16 or with fp8."""
     by_width, by_mlp = KEPT_BYTES[fp8_scaling]
-    by_mlp += 3 * config.is_standard  # an estimate: the gated MLP keeps two more tensors, and none is fused
+    shapes, up = [shape for _, shape in count(config).shapes], (config.mlp_width, config.width)
+    is_gated = config.is_standard or shapes.count(up) > shapes.count(up[::-1])
+    by_mlp += 3 * is_gated  # an estimate: a gated MLP keeps two more tensors, and none is fused
     return config.depth * (by_width * config.width + by_mlp * config.mlp_width) + OUTSIDE_LAYERS * config.width
 
 
@@ -57,7 +60,7 @@ def evened(rows: int, most: int) -> int:
 
 def estimated_rows(config: ModelConfig, world: World, dtype: torch.dtype, fp8: str | None, row_length: int) -> int:
     matrices, tables, size = count(config).matrix_parameters, count(config).table_parameters, dtype.itemsize
-    resident = (size + 4) * matrices + 2 * size * tables + (8 * matrices + 2 * size * tables) / world.size
+    resident = (size + 4) * matrices + 2 * size * tables + (4 * matrices + moment_bytes(config, size)) / world.size
     if world.on_gpu:
         kept = activation_bytes(config, fp8) * size / 2
     else:  # a high guess, since running out here means swapping or being killed

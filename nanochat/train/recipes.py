@@ -14,11 +14,14 @@ class Recipe:
     device_batch_size: int  # rows that fit an 80 GB GPU; fewer are taken where they don't
     flags: dict[str, Any]
     minutes: float  # of training steps, as published: other people's measurement of other code
+    flops_per_token: int  # of the model that was timed, which ours is until someone edits it
 
 
 D22 = {"depth": 22, "target_param_data_ratio": 9.4, "norm_scales": True, "fp8": True}
 RECIPES = {
-    "d22": Recipe(49_152, 32, D22, 81.8),
-    "d24": Recipe(32_768, 16, {"depth": 24, "target_param_data_ratio": 8.0, "fp8": True}, 99),
-    "d22-fast": Recipe(49_152, 32, D22 | {"mlp_width": 4864, "total_batch_size": 2**19, "num_iterations": 9841}, 72.2),
+    "d22": Recipe(49_152, 32, D22, 81.8, 3_901_498_008),
+    "d24": Recipe(32_768, 16, {"depth": 24, "target_param_data_ratio": 8.0, "fp8": True}, 99, 4_775_225_616),
+    "d22-fast": Recipe(
+        49_152, 32, D22 | {"mlp_width": 4864, "total_batch_size": 2**19, "num_iterations": 9841}, 72.2, 3_616_023_192
+    ),
 }

@@ -1,7 +1,11 @@
 """How much disk a run's saves take. Training checks for that room, and `plan` estimates with it."""
 
+import math
+
 from nanochat.model.config import ModelConfig
 from nanochat.model.counts import count
+from nanochat.model.layers import TABLES
+from nanochat.train.groups import LearningRates, update_rules
 
 
 def model_bytes(config: ModelConfig, table_itemsize: int) -> int:
@@ -9,7 +13,15 @@ def model_bytes(config: ModelConfig, table_itemsize: int) -> int:
     return 4 * count(config).matrix_parameters + table_itemsize * count(config).table_parameters
 
 
+def moment_bytes(config: ModelConfig, table_itemsize: int) -> int:
+    """What the optimizer remembers, as each parameter's rule declares it."""
+    rules, total = update_rules(config, LearningRates()), 0
+    for role, shape in count(config).shapes:
+        unit = rules[role].unit(shape)
+        numbers = math.prod(shape) // math.prod(unit) * sum(map(math.prod, rules[role].moments(unit).values()))
+        total += numbers * (table_itemsize if role in TABLES else 4)
+    return total
+
+
 def state_bytes(config: ModelConfig, table_itemsize: int) -> int:
-    """The weights and a moment for each. AdamW, which updates the tables and the head, keeps a second."""
-    second_moments = table_itemsize * count(config).table_parameters + 4 * config.padded_vocab_size * config.width
-    return 2 * model_bytes(config, table_itemsize) + second_moments
+    return model_bytes(config, table_itemsize) + moment_bytes(config, table_itemsize)

@@ -16,7 +16,7 @@ from nanochat.runtime.errors import RunError
 from nanochat.runtime.files import partial_path, publish, write_text
 from nanochat.runtime.saves import kept_steps, prune_saves, rank_file, save_name, saved_steps, write_save
 from nanochat.runtime.world import World
-from nanochat.train.state import copy_to_host, stored_checksum, write_part
+from nanochat.train.state import copy_to_host, rule_counts, stored_checksum, write_part
 
 VISIBLE_WITHIN = 15  # seconds that a network disk may take to show one node's file to another
 HAS_SAVED = ".has_saved"  # beside state/, so that the loss of that folder is noticed
@@ -49,6 +49,7 @@ class Saver:
         """The save before must have been waited for. Those `in_use` are not deleted yet."""
         save, self.step = self._states / save_name(step), step
         record = {"step": step, "updates": optimizer.updates, "ranks": self._world.size, **notes}
+        record["rules"] = rule_counts(optimizer)
         self._give_up.clear()
         part = rank_file(partial_path(save), self._world.rank)
         self._writing = self._thread.submit(write_part, part, copy_to_host(optimizer))

@@ -6,6 +6,7 @@ says which part of which parameter it holds, so any number of ranks can load the
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -22,12 +23,19 @@ from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.files import atomic
 from nanochat.runtime.saves import rank_file, read_save
 
+OTHER_CODE = "Use the code that saved it, or begin a new run under another --name."
+
 
 def copy_to_host(optimizer: ShardedOptimizer) -> dict[str, Tensor]:
     return {
         f"{piece.parameter}/{piece.slot}/{piece.first}/{piece.units}": piece.tensor.to("cpu", copy=True)
         for piece in optimizer.pieces()
     }
+
+
+def rule_counts(optimizer: ShardedOptimizer) -> dict[str, int]:
+    """How many parameters each rule updates. Saves record it, since two rules may give their moments one name."""
+    return dict(Counter(type(bucket.rule).__name__ for bucket in optimizer.buckets for _ in bucket.parameters))
 
 
 def checksum(tensors: Iterable[tuple[str, Tensor]]) -> str:
@@ -97,9 +105,24 @@ def check_state(save: Path, sizes: dict[str, int]) -> None:
     require(found == sizes, f"{save} is the state of a model of another shape. Give that of --model's own run.")
 
 
+def require_same_training(save: Path, stored_names: set[str], optimizer: ShardedOptimizer) -> None:
+    """The same flags do not prove that: the code of the model or of the optimizer may have been edited."""
+    if odd := sorted(stored_names ^ {name for bucket in optimizer.buckets for name in bucket.parameters}):
+        side = "the save" if odd[0] in stored_names else "this code's model"
+        raise UserError(f"{save} is the state of another model: only {side} trains {odd[0]}. {OTHER_CODE}")
+    now = rule_counts(optimizer)
+    then = read_save(save).get("rules", now)
+    told = [", ".join(f"{rule} for {number}" for rule, number in sorted(rules.items())) for rules in (then, now)]
+    require(
+        then == now,
+        f"{save} is the state of another optimizer: {told[0]} parameters, where this code has {told[1]}. {OTHER_CODE}",
+    )
+
+
 def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = False) -> None:
     """Copy into this rank's pieces, from whichever files overlap them. Nothing is held twice."""
     with open_pieces(save) as stored:
+        require_same_training(save, {name for name, slot, _ in stored if slot == "weights"}, optimizer)
         for piece in optimizer.pieces():
             if moments_only and piece.slot in ("weights", "amax"):
                 continue
@@ -112,5 +135,6 @@ def load_state(save: Path, optimizer: ShardedOptimizer, moments_only: bool = Fal
                 if start < stop and tuple(unit) == piece.tensor.shape[1:]:
                     piece.tensor[start - piece.first : stop - piece.first] = source[start - first : stop - first]
                     filled += stop - start
-            require(filled == len(piece.tensor), f"{save} is the state of a model of another shape.")
+            lacking = f"{save} has the {piece.slot} of {piece.parameter} in another shape, or not at all."
+            require(filled == len(piece.tensor), f"{lacking} {OTHER_CODE}")
     optimizer.updates = read_save(save)["updates"]
