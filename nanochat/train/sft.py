@@ -131,7 +131,7 @@ def validation(trainer: Trainer, rows: Rows, every: int, max_tokens: int) -> Eva
     """The rows carry the same mask as in training, so only the learned tokens count."""
 
     def measure(step: int) -> dict[str, float]:
-        model, kernels, tokenizer = trainer.model, trainer.kernels, trainer.tokenizer
+        model, kernels, tokenizer = trainer.model, trainer.kernels.for_validation(), trainer.tokenizer
         val_bpb = bits_per_byte(model, kernels, tokenizer, rows, trainer.world, trainer.device_batch_size, max_tokens)
         say(f"step {step}: val_bpb {val_bpb:.4f}")
         return {"val_bpb": val_bpb}
