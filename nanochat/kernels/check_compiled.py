@@ -1,7 +1,7 @@
 """Comparing compiled gradients with eager ones, before a GPU trains on them.
 
 Inductor's reductions have given wrong gradients without any error (pytorch issues 193061 and 190796), and only at
-large sizes. So the check takes a whole micro-batch, through the very kernels that training will use. A model of two
+large sizes. So the check takes a whole micro-batch, through the very kernels that training will use. A model of three
 blocks has all of them. Its weights are random, since an output projection at zero would hide what lies before it.
 """
 
@@ -25,7 +25,7 @@ def check_compiled_gradients(model: GPT, kernels: Kernels, shape: tuple[int, int
     """Raises an ArithmeticError that names the parameter."""
     device, generator = model.device, torch.Generator(model.device).manual_seed(0)
     with device:
-        small = type(model)(replace(model.config, depth=min(2, model.config.depth))).initialize(0)
+        small = type(model)(replace(model.config, depth=min(3, model.config.depth))).initialize(0)
     for weight in small.parameters():
         noise = torch.randn(weight.shape, generator=generator, device=device) / (2 * model.config.width**0.5)
         weight.data = (weight.data + noise).to(model.dtype if weight.ndim == 2 else torch.float32)

@@ -56,8 +56,8 @@ class Scales:
             leaf.grad = None
 
     def take_amax(self) -> Tensor:
-        """(L, 2), over all ranks and all backward passes since the last call."""
-        amax = self.world.max(self.seen[:, :2].clone(memory_format=torch.contiguous_format))
+        """(L, 2), over this rank's backward passes since the last call."""
+        amax = self.seen[:, :2].clone(memory_format=torch.contiguous_format)
         self.seen.zero_()
         return amax
 
@@ -77,7 +77,7 @@ class DelayedScalingOptimizer(ShardedOptimizer):
         self.scales.expect(recent)
         for _ in range(MEASURING_PASSES if step < MEASURED_STEPS or not self.has_history else 0):
             self.backward(loss(), is_last=False)
-            self.scales.expect(torch.maximum(recent, self.scales.take_amax()))
+            self.scales.expect(torch.maximum(recent, self.world.max(self.scales.take_amax())))
             self.forget_gradients()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
@@ -85,12 +85,13 @@ class DelayedScalingOptimizer(ShardedOptimizer):
         self.scales.collect()
 
     def step(self, settings: StepSettings) -> None:
-        amax = self.scales.take_amax()
+        mine = self.scales.take_amax()
+        super().step(settings)
+        amax = self.world.max(mine)  # last, or the updates would queue behind it, and so behind every reduction
         outgrown = amax * self.scales.values[:, :2] > self.scales.largest
         self.figures = {"fp8_saturated": outgrown.sum()}  # how many tensors had a value past their scale's range
         self.history.copy_(torch.cat([self.history[:, 1:], amax[:, None]], dim=1))
         self.has_history = True
-        super().step(settings)
 
     def forget_gradients(self) -> None:
         super().forget_gradients()

@@ -80,6 +80,6 @@ def peak_memory(device: torch.device) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception for it; the CPU and Apple's GPU say it in words."""
-    words = "out of memory", "can't allocate memory", "not enough memory"
+    """Only CUDA has an exception for it; the CPU, Apple's GPU and cuBLAS say it in words."""
+    words = "out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED"
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(part in str(error) for part in words)

@@ -150,5 +150,5 @@ def test_a_compiler_that_gives_wrong_gradients_is_caught(fp8):
 def test_inductors_own_code_passes_that_check_in_bf16_with_fp8():
     from nanochat.kernels.compiler import compiler_for
 
-    model = wide_model().bfloat16()
+    model = random_model(3, 120, aspect_ratio=42, head_dim=32, norm_scales=True).bfloat16()
     check_compiled_gradients(model, replace(delayed(model, FAST), compile=compiler_for(model.device)), (4, 64))
