@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from nanochat.checkpoint import save_model
 from nanochat.model.counts import count
 from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.layers import Role, declared_parameters
 from nanochat.model.lora import merged
 from nanochat.optim.rule import StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
@@ -146,7 +147,7 @@ class Trainer:
             show = stack.enter_context(progress("step", steps, self.step))
             config, advice = self.model.config, partial(advice_on_divergence, self.folder)
             losses = math.log(config.vocab_size), advice, min(line.get("loss", math.inf) for line in [{}, *lines])
-            self._logger = StepLogger(metrics, world, steps, count(config).flops_per_token, show, times, *losses)
+            self._logger = StepLogger(metrics, world, steps, self._flops_per_token(), show, times, *losses)
             try:
                 try:
                     yield figures
@@ -161,6 +162,15 @@ class Trainer:
                     f"{error} If the hardware was at fault, the same command resumes. {world.on_main(advice)}",
                 )
                 raise
+
+    def _flops_per_token(self) -> int:
+        """A published model's rows are far shorter than its context, and a frozen matrix gets no gradient."""
+        config = self.model.config
+        if config.origin:
+            config = replace(config, context=getattr(getattr(self._source, "rows", None), "context", 512))
+        declared = declared_parameters(self.model)
+        frozen = sum(w.numel() for _, w, declaration in declared if declaration.role == Role.MATRIX and not w.requires_grad)
+        return count(config).flops_per_token - 2 * frozen
 
     def _load_last_save(self) -> dict[str, float]:
         """Returns the seconds spent so far."""
