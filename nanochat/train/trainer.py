@@ -169,7 +169,9 @@ class Trainer:
         if config.origin:
             config = replace(config, context=getattr(getattr(self._source, "rows", None), "context", 512))
         declared = declared_parameters(self.model)
-        frozen = sum(w.numel() for _, w, declaration in declared if declaration.role == Role.MATRIX and not w.requires_grad)
+        frozen = sum(
+            w.numel() for _, w, declaration in declared if declaration.role == Role.MATRIX and not w.requires_grad
+        )
         return count(config).flops_per_token - 2 * frozen
 
     def _load_last_save(self) -> dict[str, float]:

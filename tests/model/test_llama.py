@@ -1,14 +1,18 @@
 """The standard architectures against their plain twins. tests/published/ compares them with transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from nanochat.checkpoint import ModelFolder
 from nanochat.cli.verbs import parse_flags
 from nanochat.costs.planner import make_estimate
+from nanochat.kernels.compiler import compiler_for
 from nanochat.model.cache import KVCache
 from nanochat.model.config import ModelConfig
 from nanochat.model.kernels import PLAIN
+from nanochat.model.lora import add_adapters
 from nanochat.runtime.errors import UserError
 from tests.helpers import in_process, metrics
 from tests.models import CPU, FAST, random_model, relative_error
@@ -69,3 +73,15 @@ def test_pretrain_trains_it_and_plan_counts_the_same_model(workspace, flags):
     figures = make_estimate(parse_flags("plan", [*shape, "--vocab-size", "1000", "--max-seq-len", "64"])).figures
     assert figures["parameters"] == sum(shape.numel() for shape in folder.shapes().values())
     assert figures["flops_per_token"] == 6 * 128 * (128 + 64 + 64 + 128 + 3 * 384 + 1024) + 12 * 128 * 64
+
+
+@pytest.mark.slow
+def test_compiled_gradients_are_the_eager_ones_with_adapters_too():
+    model, compiled = random_model(depth=1, architecture="qwen3"), replace(FAST, compile=compiler_for(CPU))
+    add_adapters(model, 2, 0, [1, 2])
+    model.blocks[0].query.adapter.b.data += 0.1
+    weights = list(model.requires_grad_().parameters())
+    tokens, targets = TOKENS[:, :-1].contiguous(), TOKENS[:, 1:]
+    gradients = (torch.autograd.grad(model.loss(tokens, targets, each), weights) for each in (compiled, PLAIN))
+    for got, truth in zip(*gradients, strict=True):
+        torch.testing.assert_close(got, truth, rtol=1e-3, atol=1e-3)
