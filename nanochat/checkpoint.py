@@ -16,8 +16,8 @@ from torch import Tensor
 
 from nanochat.model.architectures import build_model
 from nanochat.model.config import ModelConfig
-from nanochat.model.gpt import GPT
 from nanochat.model.layers import TABLES, Role, declared_parameters
+from nanochat.model.transformer import Transformer
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.files import atomic, file_sha256, fingerprint, read_record, require_space, write_record
@@ -146,7 +146,7 @@ class ModelFolder:
     def shapes(self) -> dict[str, torch.Size]:
         return {name: weight.shape for name, weight in self._without_storage().named_parameters()}
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> GPT:
+    def load(self, device: torch.device, dtype: torch.dtype) -> Transformer:
         """Tensor by tensor, so that the weights are never held twice."""
         if self.training.get("unfinished"):
             done, planned = self.training["steps"], self.training["planned_steps"]
@@ -165,6 +165,6 @@ class ModelFolder:
         model.load_state_dict(weights, assign=True)
         return model
 
-    def _without_storage(self) -> GPT:
+    def _without_storage(self) -> Transformer:
         with torch.device("meta"):
             return build_model(self.config)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nanochat.evals.prompts import Option, Prompt
 from nanochat.evals.scoring import UNSCORED, Score
-from nanochat.model.gpt import GPT
+from nanochat.model.transformer import Transformer
 
 
 def batches(
@@ -70,7 +70,7 @@ def collect(judged: Tensor, options: Sequence[Option]) -> list[Score]:
     return scores
 
 
-def batch_tokens(model: GPT) -> int:
+def batch_tokens(model: Transformer) -> int:
     """A CPU is fastest on small batches. A GPU wants large ones, but may also hold a run's training state."""
     if model.device.type != "cuda":
         return 2**12

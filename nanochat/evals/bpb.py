@@ -10,9 +10,9 @@ import torch
 from nanochat.data.packed import PackedCorpus
 from nanochat.data.rows import Rows
 from nanochat.evals.settings import EVAL_TOKENS
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.model.loss import IGNORE
+from nanochat.model.transformer import Transformer
 from nanochat.runtime.errors import require
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
@@ -20,7 +20,7 @@ from nanochat.tokenizer.bpe import Tokenizer
 
 @torch.no_grad()
 def bits_per_byte(
-    model: GPT,
+    model: Transformer,
     kernels: Kernels,
     tokenizer: Tokenizer,
     rows: Rows,

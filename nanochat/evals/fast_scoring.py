@@ -20,8 +20,8 @@ from nanochat.evals.batching import batch_tokens, batches, collect, judge, padde
 from nanochat.evals.prompts import Option, Prompt, shared_prefix
 from nanochat.evals.scoring import PlainScorer, Score, Scored
 from nanochat.model.cache import KVCache
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.transformer import Transformer
 from nanochat.runtime.world import World
 from nanochat.tokenizer.bpe import Tokenizer
 
@@ -37,7 +37,7 @@ def prefix_and_ending(prompt: Prompt) -> tuple[int, int]:
 
 
 class FastScorer(PlainScorer):
-    def __init__(self, model: GPT, kernels: Kernels, tokenizer: Tokenizer, world: World) -> None:
+    def __init__(self, model: Transformer, kernels: Kernels, tokenizer: Tokenizer, world: World) -> None:
         super().__init__(model, kernels, tokenizer)
         self.world, self.budget = world, batch_tokens(model)
 

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from nanochat.evals.prompts import Option, Prompt
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.transformer import Transformer
 from nanochat.tokenizer.bpe import Tokenizer
 
 
@@ -36,7 +36,7 @@ class Scorer(Protocol):
 
 
 class PlainScorer:
-    def __init__(self, model: GPT, kernels: Kernels, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Transformer, kernels: Kernels, tokenizer: Tokenizer) -> None:
         self.model, self.kernels, self.tokenizer = model, kernels.for_inference(), tokenizer
 
     def encode(self, text: str) -> list[int]:

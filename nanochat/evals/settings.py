@@ -30,7 +30,7 @@ class RewardSettings:
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(RemoteSettings, DeviceSettings, FileSettings, RewardSettings):
     model: str
-    """A model folder, or hf:NAME for a model of the transformers library (CORE only)."""
+    """A model folder, or hf:OWNER/NAME. For CORE, the transformers library runs that."""
     suite: Literal["core", "bpb", "chat"] = "core"
     """CORE, bits per byte on the validation rows of the workspace, or ChatCORE for a chat model."""
     tasks: tuple[str, ...] = ()

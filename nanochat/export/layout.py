@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nanochat.checkpoint import ModelFolder
-from nanochat.export.names import transformers_name
 from nanochat.model.config import ModelConfig
+from nanochat.published.names import transformers_name
 
 CODE = "modeling_nanochat_gpt"
 STANDARD_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}

@@ -24,7 +24,7 @@ class ImportSettings:
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     model: Path
-    """A model folder."""
+    """A model folder, or hf:OWNER/NAME."""
     to: Path
     """A folder for transformers, or a file named *.gguf for llama.cpp and Ollama."""
     dtype: Literal["float32", "bfloat16"] = "float32"

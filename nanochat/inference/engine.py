@@ -20,13 +20,13 @@ from nanochat.inference.sampling import Logprobs, Sampler, odds_of
 from nanochat.kernels.cuda_graph import FixedStep, try_fixed_step
 from nanochat.model.cache import KVCache
 from nanochat.model.config import round_up
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.transformer import Transformer
 from nanochat.tokenizer.bpe import Tokenizer
 
 
 @torch.no_grad()
-def plain_greedy(model: GPT, prompt: list[int], count: int) -> list[int]:
+def plain_greedy(model: Transformer, prompt: list[int], count: int) -> list[int]:
     """The whole sequence through the model again for every token."""
     tokens = list(prompt)
     for _ in range(count):
@@ -36,7 +36,7 @@ def plain_greedy(model: GPT, prompt: list[int], count: int) -> list[int]:
 
 class Engine:
     def __init__(
-        self, model: GPT, tokenizer: Tokenizer, kernels: Kernels, max_rows: int = 32, fixed_shapes: bool = False
+        self, model: Transformer, tokenizer: Tokenizer, kernels: Kernels, max_rows: int = 32, fixed_shapes: bool = False
     ) -> None:
         """`fixed_shapes` compiles the decoding step, if `kernels` compile, and replays it on a GPU."""
         self.model, self.tokenizer = model, tokenizer

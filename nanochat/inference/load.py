@@ -9,15 +9,15 @@ from nanochat.checkpoint import ModelFolder
 from nanochat.inference.engine import Engine
 from nanochat.inference.settings import SamplingSettings
 from nanochat.kernels.choose import choose_kernels, with_cpu_linear
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.transformer import Transformer
 from nanochat.runtime.machine import open_machine
 from nanochat.runtime.world import World
 
 
 def load_for_inference(
     folder: ModelFolder, world: World, dtype: torch.dtype, compile: bool = False
-) -> tuple[GPT, Kernels]:
+) -> tuple[Transformer, Kernels]:
     model = folder.load(world.device, dtype).requires_grad_(False)
     return model, with_cpu_linear(choose_kernels(world, dtype, folder.config.head_dim, compile=compile), world, dtype)
 

@@ -12,7 +12,7 @@ MOST_TOKENS = 2**16  # in a reply: its cache is allocated at the start
 @dataclass(frozen=True, kw_only=True)
 class SamplingSettings(DeviceSettings):
     model: Path
-    """A model folder."""
+    """A model folder, or hf:OWNER/NAME."""
     max_tokens: int = 256
     """The most tokens in a reply."""
     temperature: float = 0.6

@@ -12,20 +12,21 @@ from torch import Tensor
 
 from nanochat.kernels.fp8_scales import MEASURING_PASSES, Scales
 from nanochat.kernels.trials import require_agreement
-from nanochat.model.gpt import GPT
+from nanochat.model.architectures import build_model
 from nanochat.model.kernels import Kernels, uncompiled
 from nanochat.model.layers import Role, declared_parameters
+from nanochat.model.transformer import Transformer
 from nanochat.runtime.world import World
 
 # Compiled code rounds in fewer places, and in fp8 a small difference tips some values to the next number.
 TOLERANCE, FP8_TOLERANCE = 0.1, 0.35
 
 
-def check_compiled_gradients(model: GPT, kernels: Kernels, shape: tuple[int, int]) -> None:
+def check_compiled_gradients(model: Transformer, kernels: Kernels, shape: tuple[int, int]) -> None:
     """Raises an ArithmeticError that names the parameter."""
     device, generator = model.device, torch.Generator(model.device).manual_seed(0)
     with device:
-        small = type(model)(replace(model.config, depth=min(3, model.config.depth))).initialize(0)
+        small = build_model(replace(model.config, depth=min(3, model.config.depth))).initialize(0)
     for weight in small.parameters():
         noise = torch.randn(weight.shape, generator=generator, device=device) / (2 * model.config.width**0.5)
         weight.data = (weight.data + noise).to(model.dtype if weight.ndim == 2 else torch.float32)

@@ -29,6 +29,7 @@ from nanochat.model.gpt import GPT, QK_GAIN, Block, SelfAttention
 from nanochat.model.kernels import Compiler, Kernels
 from nanochat.model.layers import Linear, rms, rope_angles
 from nanochat.model.loss import IGNORE, chunk_size
+from nanochat.model.transformer import Transformer
 from nanochat.optim.bucket import add_rows
 from nanochat.runtime.world import World
 
@@ -157,7 +158,7 @@ def check_fused_method(method: Any, module: nn.Module, config: ModelConfig, devi
         require_agreement(got, truth, tolerance, "it differs from the model's own method")
 
 
-def sound_fused_methods(model: GPT, world: World) -> dict[Any, Any]:
+def sound_fused_methods(model: Transformer, world: World) -> dict[Any, Any]:
     def trial(method: Any, modules: list[nn.Module]) -> None:
         for module in modules:
             check_fused_method(method, module, model.config, world.device)
@@ -172,7 +173,7 @@ def sound_fused_methods(model: GPT, world: World) -> dict[Any, Any]:
     return sound
 
 
-def needed(names: Collection[str], model: GPT, fp8: DelayedScaling) -> list[str]:
+def needed(names: Collection[str], model: Transformer, fp8: DelayedScaling) -> list[str]:
     """Without the kernels that nothing in this model would call."""
     called = {
         "squared_relu": Block.mlp in fp8.methods,

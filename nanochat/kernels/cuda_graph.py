@@ -13,18 +13,18 @@ from torch import Tensor
 
 from nanochat.kernels.trials import TOLERANCE, require_agreement
 from nanochat.model.cache import KVCache
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Compiler, Kernels
+from nanochat.model.transformer import Transformer
 from nanochat.runtime.console import first_line, say
 
 FixedStep = Callable[[Tensor, Tensor], Tensor]  # (B, 1) tokens and (B,) lengths -> (B, V) logits
 
 
-def decode(model: GPT, kernels: Kernels, cache: KVCache, tokens: Tensor, lengths: Tensor) -> Tensor:
+def decode(model: Transformer, kernels: Kernels, cache: KVCache, tokens: Tensor, lengths: Tensor) -> Tensor:
     return model(tokens, kernels, KVCache(cache.keys, cache.values, cache.tokens, lengths, bounds=None))[:, 0]
 
 
-def fixed_step(model: GPT, kernels: Kernels, cache: KVCache, compile: Compiler) -> FixedStep:
+def fixed_step(model: Transformer, kernels: Kernels, cache: KVCache, compile: Compiler) -> FixedStep:
     """It takes any number of the cache's first rows. Make it while they are empty: recording writes to them."""
 
     def all_rows(tokens: Tensor, lengths: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def fixed_step(model: GPT, kernels: Kernels, cache: KVCache, compile: Compiler) 
     return some_rows
 
 
-def try_fixed_step(model: GPT, kernels: Kernels, cache: KVCache, compile: Compiler) -> FixedStep | None:
+def try_fixed_step(model: Transformer, kernels: Kernels, cache: KVCache, compile: Compiler) -> FixedStep | None:
     """If it gives the logits of a plain forward pass."""
     try:
         step, tokens = fixed_step(model, kernels, cache, compile), torch.arange(3, device=model.device)[None]

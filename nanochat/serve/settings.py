@@ -9,7 +9,7 @@ from nanochat.runtime.settings import DeviceSettings
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings(DeviceSettings):
     model: Path
-    """A model folder."""
+    """A model folder, or hf:OWNER/NAME."""
     host: str = "127.0.0.1"
     """The address to listen on. The default is reached only from this machine; 0.0.0.0 is reached by all."""
     port: int = 8000

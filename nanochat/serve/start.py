@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from nanochat.inference.load import open_engine
 from nanochat.inference.settings import SamplingSettings
-from nanochat.model.gpt import GPT
+from nanochat.model.transformer import Transformer
 from nanochat.runtime.console import say, size
 from nanochat.runtime.errors import require
 from nanochat.runtime.hardware import usable_memory
@@ -48,7 +48,7 @@ def serve(settings: ServeSettings, announce: Callable[[str], None]) -> None:
             server.run([listener])
 
 
-def choose_limits(settings: ServeSettings, model: GPT) -> ServerLimits:
+def choose_limits(settings: ServeSettings, model: Transformer) -> ServerLimits:
     """The cache is made once, with room in each row for the longest prompt and the longest reply."""
     shape = model.config
     prompt_tokens = settings.max_prompt_tokens or max(min(shape.context, 4 * shape.usual_length), 1024)

@@ -20,8 +20,8 @@ from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.kernels.fp8_delayed import DelayedScaling
 from nanochat.kernels.fp8_scales import DelayedScalingOptimizer
 from nanochat.kernels.trials import failure_of
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels, uncompiled
+from nanochat.model.transformer import Transformer
 from nanochat.optim.rule import Group
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import say
@@ -54,7 +54,13 @@ class Assembly(NamedTuple):
 
 
 def assemble(
-    model: GPT, groups: list[Group], world: World, dtype: torch.dtype, wishes: Wishes, sizing: Sizing, choices: Path
+    model: Transformer,
+    groups: list[Group],
+    world: World,
+    dtype: torch.dtype,
+    wishes: Wishes,
+    sizing: Sizing,
+    choices: Path,
 ) -> Assembly:
     """A GPU's timed choices are kept in the file `choices`."""
     config, on_gpu = model.config, world.on_gpu
@@ -120,7 +126,7 @@ def fp8_pays(kernels: Kernels, world: World) -> bool:
 
 
 def make_optimizer(
-    model: GPT, groups: list[Group], world: World, dtype: torch.dtype, kernels: Kernels, reduce_in_bf16: bool
+    model: Transformer, groups: list[Group], world: World, dtype: torch.dtype, kernels: Kernels, reduce_in_bf16: bool
 ) -> ShardedOptimizer:
     arguments = groups, world, dtype, reduce_in_bf16, forgiving(kernels.compile), choose_fp8.add_rows_for(kernels)
     if isinstance(kernels.fp8, DelayedScaling):
@@ -128,12 +134,12 @@ def make_optimizer(
     return ShardedOptimizer(*arguments)
 
 
-def run_pass(model: GPT, optimizer: ShardedOptimizer, shape: tuple[int, int], kernels: Kernels) -> None:
+def run_pass(model: Transformer, optimizer: ShardedOptimizer, shape: tuple[int, int], kernels: Kernels) -> None:
     if failure := rehearse(model, optimizer, kernels, shape):
         raise RuntimeError(failure)
 
 
-def require_sound_gradients(model: GPT, kernels: Kernels, world: World, shape: tuple[int, int]) -> None:
+def require_sound_gradients(model: Transformer, kernels: Kernels, world: World, shape: tuple[int, int]) -> None:
     def check() -> None:
         try:
             check_compiled_gradients(model, kernels, shape)

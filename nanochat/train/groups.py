@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from nanochat.model.config import ModelConfig
-from nanochat.model.gpt import GPT
 from nanochat.model.layers import TABLES, Role, declared_parameters
+from nanochat.model.transformer import Transformer
 from nanochat.optim.adamw import AdamW
 from nanochat.optim.muon import Muon
 from nanochat.optim.rule import Group, Rule
@@ -60,7 +60,9 @@ def update_rules(
     }
 
 
-def parameter_groups(model: GPT, lrs: LearningRates, batch_scale: float = 1.0, decay_scale: float = 1.0) -> list[Group]:
+def parameter_groups(
+    model: Transformer, lrs: LearningRates, batch_scale: float = 1.0, decay_scale: float = 1.0
+) -> list[Group]:
     rules = update_rules(model.config, lrs, batch_scale, decay_scale)
     members: dict[Role, dict[str, nn.Parameter]] = {role: {} for role in rules}
     frozen: dict[str, nn.Parameter] = {}

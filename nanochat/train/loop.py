@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from nanochat.data.batches import Batch
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.model.loss import IGNORE
+from nanochat.model.transformer import Transformer
 from nanochat.optim.rule import StepSettings
 from nanochat.runtime.world import World
 
@@ -46,7 +46,7 @@ class StepBatch(Protocol):
         """This rank's share. Every rank must get equally many."""
 
 
-Loss = Callable[[GPT, Any, Kernels, World], Tensor]  # summed over one micro-batch
+Loss = Callable[[Transformer, Any, Kernels, World], Tensor]  # summed over one micro-batch
 
 
 class Update(NamedTuple):
@@ -57,14 +57,14 @@ class Update(NamedTuple):
     figures: dict[str, Any]  # numbers, or tensors that are still on the device
 
 
-def next_token_loss(model: GPT, rows: Batch, kernels: Kernels, world: World) -> Tensor:
+def next_token_loss(model: Transformer, rows: Batch, kernels: Kernels, world: World) -> Tensor:
     inputs = world.to_device(torch.from_numpy(rows.inputs))  # (B, T)
     targets = world.to_device(torch.from_numpy(np.where(rows.mask, rows.targets, IGNORE)))  # (B, T)
     return model.loss(inputs, targets, kernels)
 
 
 def train(
-    model: GPT,
+    model: Transformer,
     optimizer: Optimizer,
     batches: Callable[[int], StepBatch],
     schedule: Callable[[int], StepSettings],

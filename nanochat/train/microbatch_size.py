@@ -13,8 +13,8 @@ import torch
 
 from nanochat.model.config import ModelConfig
 from nanochat.model.counts import count
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels, uncompiled
+from nanochat.model.transformer import Transformer
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import first_line, say
 from nanochat.runtime.errors import RunError
@@ -77,7 +77,9 @@ def first_size(config: ModelConfig, world: World, dtype: torch.dtype, fp8: str |
     return size
 
 
-def rehearse(model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, shape: tuple[int, int], spare: int = 0) -> str:
+def rehearse(
+    model: Transformer, optimizer: ShardedOptimizer, kernels: Kernels, shape: tuple[int, int], spare: int = 0
+) -> str:
     """Returns why it failed, or nothing. No rank talks to another here, so each can fail alone."""
     try:
         ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
@@ -101,7 +103,7 @@ def release_memory() -> None:
 
 
 def fit_device_batch(
-    model: GPT, optimizer: ShardedOptimizer, kernels: Kernels, world: World, sizing: Sizing, size: int
+    model: Transformer, optimizer: ShardedOptimizer, kernels: Kernels, world: World, sizing: Sizing, size: int
 ) -> int:
     """`size`, or the largest below it that fits."""
     on_gpu, given = world.on_gpu, sizing.given

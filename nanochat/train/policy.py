@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nanochat.inference.rollouts import Rollout, RolloutSampler
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.transformer import Transformer
 from nanochat.optim.rule import StepSettings
 from nanochat.runtime.console import say
 from nanochat.runtime.world import World
@@ -45,7 +45,7 @@ def with_advantages(group: Sequence[Rollout]) -> list[ScoredRollout]:
     return [ScoredRollout(rollout, rollout.reward - fmean(rewards)) for rollout in group]
 
 
-def policy_loss(model: GPT, scored: Sequence[ScoredRollout], kernels: Kernels, world: World) -> Tensor:
+def policy_loss(model: Transformer, scored: Sequence[ScoredRollout], kernels: Kernels, world: World) -> Tensor:
     """Σ advantage · −log p(token), over the tokens that the model chose: not the prompt's or the calculator's."""
 
     def padded(rows: list[list[int]] | list[list[bool]]) -> Tensor:

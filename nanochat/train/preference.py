@@ -23,8 +23,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nanochat.data.rows import Row, permutation
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
+from nanochat.model.transformer import Transformer
 from nanochat.optim.rule import StepSettings
 from nanochat.runtime.world import World
 from nanochat.train.loop import Loss
@@ -36,7 +36,7 @@ class Pair(NamedTuple):
     start_log_odds: float = 0.0  # what `log_odds` gave before training
 
 
-def log_odds(model: GPT, pairs: Sequence[Pair], kernels: Kernels, world: World) -> Tensor:
+def log_odds(model: Transformer, pairs: Sequence[Pair], kernels: Kernels, world: World) -> Tensor:
     """(B,) log p(chosen) − log p(rejected), each summed over the reply's tokens."""
 
     def padded(arrays: Sequence[np.ndarray]) -> Tensor:
@@ -52,7 +52,7 @@ def log_odds(model: GPT, pairs: Sequence[Pair], kernels: Kernels, world: World) 
     return chosen - rejected
 
 
-def dpo_loss(model: GPT, pairs: Sequence[Pair], kernels: Kernels, world: World, beta: float) -> Tensor:
+def dpo_loss(model: Transformer, pairs: Sequence[Pair], kernels: Kernels, world: World, beta: float) -> Tensor:
     start = world.to_device(torch.tensor([pair.start_log_odds for pair in pairs]))
     margins = beta * (log_odds(model, pairs, kernels, world) - start)  # (B,) r_chosen − r_rejected
     return -F.logsigmoid(margins).sum()

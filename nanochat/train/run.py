@@ -15,7 +15,7 @@ import torch
 
 from nanochat.kernels.choose import choose_kernels
 from nanochat.model.config import ModelConfig
-from nanochat.model.gpt import GPT
+from nanochat.model.transformer import Transformer
 from nanochat.optim.rule import Group
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import UserError, require
@@ -173,7 +173,7 @@ def build_trainer(
     settings: TrainingSettings,
     world: World,
     dtype: torch.dtype,
-    model: GPT,
+    model: Transformer,
     tokenizer: Tokenizer,
     groups: list[Group],
     steps: SupervisedSteps | None,

@@ -232,7 +232,7 @@ class AdapterSettings(FinetuneSettings):
 @dataclass(frozen=True, kw_only=True)
 class SFTSettings(AdapterSettings, SourceSettings):
     model: Path
-    """The model folder to start from."""
+    """The model to start from: a folder, or hf:OWNER/NAME."""
     name: str = "sft"
     """The run's folder in the workspace."""
     state: Path | None = None

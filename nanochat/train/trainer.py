@@ -17,10 +17,10 @@ from torch import Tensor
 
 from nanochat.checkpoint import save_model
 from nanochat.model.counts import count
-from nanochat.model.gpt import GPT
 from nanochat.model.kernels import Kernels
 from nanochat.model.layers import Role, declared_parameters
 from nanochat.model.lora import merged
+from nanochat.model.transformer import Transformer
 from nanochat.optim.rule import StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.console import duration, first_line, progress, say
@@ -73,7 +73,7 @@ class Evaluation:
 class Trainer:
     folder: Path
     world: World
-    model: GPT
+    model: Transformer
     tokenizer: Tokenizer
     optimizer: ShardedOptimizer
     kernels: Kernels

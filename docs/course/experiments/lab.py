@@ -35,7 +35,9 @@ TOKENIZER = ModelFolder.open(WORKSPACE / "base" / "model").tokenizer
 
 
 def load(run: str, dtype: torch.dtype = torch.float32) -> GPT:
-    return ModelFolder.open(WORKSPACE / run / "model").load(ALONE.device, dtype)
+    model = ModelFolder.open(WORKSPACE / run / "model").load(ALONE.device, dtype)
+    assert isinstance(model, GPT), "The course takes the default architecture apart."
+    return model
 
 
 def documents(split: Split) -> list[str]:
