@@ -180,7 +180,7 @@ def our_model(settings: PlanSettings) -> Estimate:
     reason = f"for the download; cropping keeps a published {KEPT_BY_CROPPING:.0%} of the tokens"
     estimate.inputs["characters_per_token"] = Input(CHARACTERS_A_TOKEN, f"{CHARACTERS_A_TOKEN}", "assumed", reason)
     if job.model.is_standard:
-        estimate.remarks.append(f"{job.model.architecture} learns less from these FLOPs than gpt: see docs/models.md.")
+        estimate.remarks.append(f"{job.model.architecture} learns a little less than gpt would: see docs/models.md.")
     if settings.budget:
         estimate.remarks.append(f"{dollars(settings.budget)} buys --depth {job.model.depth}.")
     if settings.hours:

@@ -18,7 +18,7 @@ class ShapeSettings:
     depth: int | None = None
     """Layers: the one dial. Width, batch, run length and learning rates follow from it. 20."""
     architecture: Literal["gpt", "qwen3", "llama"] | None = None
-    """gpt, the default, learns fastest. qwen3 and llama also run in llama.cpp, Ollama and vLLM. See docs/models.md."""
+    """gpt by default. qwen3 and llama also run in llama.cpp and vLLM, but learn a little less: see docs/models.md."""
     aspect_ratio: int | None = None
     """Width for each layer of depth: 64."""
     head_dim: int | None = None
