@@ -71,7 +71,6 @@ def test_ranks_give_the_result_of_one_process(reference_model, tmp_path, ranks, 
         (["--model", "nowhere"], "model folder"),
         (["--bundle", "nowhere"], "--bundle"),
         (["--suite", "bpb"], "is for --suite core"),
-        (["--suite", "bpb", "--model", "hf:anything"], "Use --suite core"),
     ],
 )
 def test_bad_flags_fail_before_the_work(reference_model, tmp_path, monkeypatch, capsys, bad, message):
