@@ -157,6 +157,7 @@ class Model:
         return [int(each) for each in given]
 
     def _document(self, text: str) -> list[int]:
+        require(isinstance(text, str), f"The text must be a str, not a {type(text).__name__}.")
         return self._engine.tokenizer.encode_document(text)
 
     def _chat(self, messages: str | Sequence[Mapping[str, str]]) -> list[int]:
