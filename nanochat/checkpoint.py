@@ -16,7 +16,8 @@ from torch import Tensor
 
 from nanochat.model.architectures import build_model
 from nanochat.model.config import ModelConfig
-from nanochat.model.layers import TABLES, Role, declared_parameters
+from nanochat.model.layers import declared_parameters
+from nanochat.model.roles import TABLES, Role
 from nanochat.model.transformer import Transformer
 from nanochat.runtime.console import say
 from nanochat.runtime.errors import RunError, UserError, require

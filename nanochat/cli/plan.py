@@ -1,7 +1,7 @@
 """`nanochat plan`: what a run will take and cost, before anything is rented."""
 
 from nanochat.cli.results import print_section
-from nanochat.costs.planner import PlanSettings, make_estimate
+from nanochat.costs.settings import PlanSettings
 from nanochat.runtime.console import is_main_process
 from nanochat.runtime.files import write_record
 
@@ -10,6 +10,8 @@ LEFT_OUT_OF_ANY = "attention over long contexts, experiments, failed runs, data,
 
 
 def main(settings: PlanSettings) -> None:
+    from nanochat.costs.planner import make_estimate
+
     estimate = make_estimate(settings)
     if is_main_process():
         for title, rows in estimate.sections():

@@ -11,7 +11,7 @@ from nanochat.costs.job import Job
 from nanochat.kernels.choose import CHUNK_LOGITS
 from nanochat.model.config import ModelConfig
 from nanochat.model.counts import count
-from nanochat.model.layers import Role
+from nanochat.model.roles import Role
 from nanochat.train.microbatch_size import HEADROOM, MOST_TOKENS, activation_bytes
 
 LOGIT_BYTES = 6  # a logit, its gradient and the temporaries between them

@@ -3,108 +3,26 @@
     FLOPs = FLOPs a token x tokens        GPU-hours = FLOPs / (peak x utilisation) / 3,600
 
 The counts are exact. The time is as good as the utilisation, so each input says where it comes from.
-Only --measure loads torch.
 """
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Literal
 
 from nanochat.costs.estimate import Estimate, Input
 from nanochat.costs.job import CHARACTERS_A_TOKEN, KEPT_BY_CROPPING, MOST_LAYERS, USUAL_MFU, Job, gpu_hours, make_job
 from nanochat.costs.memory import fitting_memory, lora_memory
 from nanochat.costs.prices import load_prices
+from nanochat.costs.settings import SIZE_FLAGS, PlanSettings
 from nanochat.costs.units import dollars, read_count, read_gpu, span
 from nanochat.costs.whole_run import add_commands, add_whole_bill
 from nanochat.runtime.console import size
 from nanochat.runtime.errors import require
-from nanochat.runtime.files import require_writable
 from nanochat.runtime.peaks import GpuModel
-from nanochat.runtime.settings import DeviceSettings, flag, require_positive
 from nanochat.train.microbatch_size import HEADROOM
 from nanochat.train.recipes import RECIPE_GPU, RECIPE_GPUS, RECIPES
-from nanochat.train.size_settings import DERIVED_FLAGS, SHAPE_FLAGS, SizeSettings
-
-SIZE_FLAGS = tuple(field.name for field in fields(SizeSettings))
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlanSettings(DeviceSettings, SizeSettings):
-    vocab_size: int | None = None
-    """The tokenizer's: the recipe's, or 32768."""
-    max_seq_len: int | None = None
-    """The context: 2048."""
-    device_batch_size: int | None = None
-    """The most rows that a rank takes at once. By default what fits."""
-    lora_rank: int | None = None
-    """Also count the memory that `sft --lora-rank` needs for this model."""
-    params: str | None = None
-    """Estimate any model of so many parameters, as 7e9 or 7B, by 6ND."""
-    active_params: str | None = None
-    """Of those, how many a token passes through, if the model is sparse."""
-    tokens: str | None = None
-    """Train on so many tokens, as 2e12 or 2T."""
-    budget: float | None = None
-    """Find the deepest compute-optimal model that so many dollars buy."""
-    hours: float | None = None
-    """Find the deepest compute-optimal model that fits the GPUs and takes so long, with all its stages."""
-    gpu: str | None = None
-    """H100 (the SXM one, and the default), H100-PCIe, H100-NVL, H200, A100, B200, L40S, RTX-4090 and so on."""
-    gpus: int | None = None
-    """How many: 8."""
-    mfu: float | None = None
-    """Utilisation, as a fraction of the bf16 peak even with fp8: a recipe's published one, or 0.4."""
-    price: float | None = None
-    """Dollars a GPU-hour, in place of the listed prices."""
-    measure: bool = False
-    """Time a few real steps on this machine, as `pretrain` would take them, and plan by that."""
-    measure_seconds: float = 15.0
-    """For about so long, after compiling."""
-    no_compile: bool = False
-    """Measure without torch.compile."""
-    reduce_in_bf16: bool = False
-    """Measure with gradients summed in bf16."""
-    json: Path | None = None
-    """Write the figures to this file as well."""
-
-    def given(self, *names: str) -> list[str]:
-        return [name for name in names if getattr(self, name) is not None and getattr(self, name) is not False]
-
-    def words(self, *names: str) -> list[str]:
-        """Those of the named flags that were given, as they are typed."""
-        values = {flag(name): getattr(self, name) for name in self.given(*names)}
-        return [word for name, value in values.items() for word in ([name] if value is True else [name, str(value)])]
-
-    def check(self) -> None:
-        require_positive(self, "vocab_size", "max_seq_len", "device_batch_size", "budget", "gpus", "price")
-        require_positive(self, "measure_seconds", "hours", "lora_rank")
-        require(self.mfu is None or 0.001 <= self.mfu <= 1, f"--mfu is a fraction, such as 0.4, not {self.mfu}.")
-        require(self.params is None or self.tokens is not None, "--params needs --tokens, as in --tokens 2T.")
-        require(self.active_params is None or self.params is not None, "--active-params needs --params.")
-        clashes = {
-            "params": (
-                *SIZE_FLAGS,
-                "vocab_size",
-                "max_seq_len",
-                "device_batch_size",
-                "budget",
-                "hours",
-                "measure",
-                "lora_rank",
-            ),
-            "budget": ("recipe", "depth", "tokens", "num_iterations", "target_flops", "measure"),
-            "hours": ("recipe", "depth", "tokens", "num_iterations", "target_flops", "measure"),
-            "tokens": [name for name in DERIVED_FLAGS if name != "total_batch_size"],
-            "measure": ("gpu", "gpus", "mfu", "lora_rank"),
-        }
-        for name in self.given(*clashes):
-            for other in self.given(*clashes[name]):
-                require(False, f"{flag(name)} and {flag(other)} do not go together. Leave one out.")
-        for name in self.given("device_type", "dtype", "no_compile", "reduce_in_bf16"):
-            require(self.measure, f"{flag(name)} matters only to a measurement. Add --measure, or leave it out.")
-        require_writable(self.json, "--json")
+from nanochat.train.size_settings import SHAPE_FLAGS
 
 
 def make_estimate(settings: PlanSettings) -> Estimate:

@@ -14,7 +14,8 @@ from nanochat.kernels.fp8_scales import MEASURING_PASSES, Scales
 from nanochat.kernels.trials import require_agreement
 from nanochat.model.architectures import build_model
 from nanochat.model.kernels import Kernels, uncompiled
-from nanochat.model.layers import Role, declared_parameters
+from nanochat.model.layers import declared_parameters
+from nanochat.model.roles import Role
 from nanochat.model.transformer import Transformer
 from nanochat.runtime.world import World
 

@@ -5,11 +5,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import torch
-
-from nanochat.model.architectures import build_model
 from nanochat.model.config import ModelConfig
-from nanochat.model.layers import TABLES, Role, declared_parameters
+from nanochat.model.roles import TABLES, Role
 
 MULTIPLIED = (Role.MATRIX, Role.GATE, Role.HEAD)
 
@@ -51,6 +48,12 @@ class Counts:
 
 @functools.cache
 def count(config: ModelConfig) -> Counts:
+    # Imported here, since the verbs' settings reach this file, and `--help` must not wait for torch.
+    import torch
+
+    from nanochat.model.architectures import build_model
+    from nanochat.model.layers import declared_parameters
+
     with torch.device("meta"):
         declared = declared_parameters(build_model(config))
         return Counts(config, tuple((declaration.role, tuple(weight.shape)) for _, weight, declaration in declared))

@@ -18,8 +18,9 @@ from nanochat.model.attention import Attention
 from nanochat.model.cache import KVCache
 from nanochat.model.config import SMEAR_CHANNELS, VALUE_GATE_CHANNELS, ModelConfig
 from nanochat.model.kernels import PLAIN, Kernels
-from nanochat.model.layers import Linear, Module, Role, Rope, constant, fan_in, normal, parameter, rms, rotate, uniform
+from nanochat.model.layers import Linear, Module, Rope, constant, fan_in, normal, parameter, rms, rotate, uniform
 from nanochat.model.loss import capped, head_loss
+from nanochat.model.roles import Role
 from nanochat.model.transformer import Transformer
 
 QK_GAIN = 1.2  # sharpens attention a little, since the norms fix the size of queries and keys

@@ -9,7 +9,6 @@ Shapes: B batch, T time, C width, H heads, D head size.
 import math
 import re
 from collections.abc import Callable, Iterator
-from enum import IntEnum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,28 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanochat.model.kernels import PLAIN, Kernels
+from nanochat.model.roles import Role
 
 Rope = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, T, 1, D/2)
 Init = Callable[..., Tensor]  # fills a tensor, given a `generator`
 RMS_EPSILON = 2**-23  # given, since the default would change with the dtype
-
-
-class Role(IntEnum):
-    """What a parameter is for. `train/groups.py` gives each role its optimizer and its learning rate."""
-
-    EMBEDDING = auto()
-    HEAD = auto()
-    MIXING = auto()  # the smear and the backout
-    MATRIX = auto()
-    VALUE_EMBEDDING = auto()
-    GATE = auto()  # a small matrix
-    SCALE = auto()  # multiplies the residual stream or a norm's output
-    INPUT_WEIGHT = auto()
-    FIXED = auto()  # keeps its initial value
-    ADAPTER = auto()  # see `lora.py`
-
-
-TABLES = (Role.EMBEDDING, Role.VALUE_EMBEDDING)  # looked up, not multiplied by
 
 
 class Declaration(NamedTuple):

@@ -17,8 +17,9 @@ from nanochat.model.attention import Attention, grouped
 from nanochat.model.cache import KVCache
 from nanochat.model.config import ModelConfig
 from nanochat.model.kernels import PLAIN, Kernels
-from nanochat.model.layers import Linear, Module, Role, Rope, constant, normal, parameter, rms, rotate
+from nanochat.model.layers import Linear, Module, Rope, constant, normal, parameter, rms, rotate
 from nanochat.model.loss import uncapped_head_loss
+from nanochat.model.roles import Role
 from nanochat.model.transformer import Transformer
 
 

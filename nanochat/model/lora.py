@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from nanochat.model import layers
-from nanochat.model.layers import Linear, Module, Role, constant, fan_in, parameter
+from nanochat.model.layers import Linear, Module, constant, fan_in, parameter
+from nanochat.model.roles import Role
 
 ALPHA = 32  # the scale is ALPHA / rank, so that one learning rate suits every rank
 ROW_GAIN = 30  # a new token's row has further to go than a matrix

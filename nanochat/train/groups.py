@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from nanochat.model.config import ModelConfig
-from nanochat.model.layers import TABLES, Role, declared_parameters
+from nanochat.model.layers import declared_parameters
+from nanochat.model.roles import TABLES, Role
 from nanochat.model.transformer import Transformer
 from nanochat.optim.adamw import AdamW
 from nanochat.optim.muon import Muon

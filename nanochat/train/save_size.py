@@ -4,7 +4,7 @@ import math
 
 from nanochat.model.config import ModelConfig
 from nanochat.model.counts import count
-from nanochat.model.layers import TABLES
+from nanochat.model.roles import TABLES
 from nanochat.train.groups import LearningRates, update_rules
 
 

@@ -18,8 +18,9 @@ from torch import Tensor
 from nanochat.checkpoint import save_model
 from nanochat.model.counts import count
 from nanochat.model.kernels import Kernels
-from nanochat.model.layers import Role, declared_parameters
+from nanochat.model.layers import declared_parameters
 from nanochat.model.lora import merged
+from nanochat.model.roles import Role
 from nanochat.model.transformer import Transformer
 from nanochat.optim.rule import StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
