@@ -68,7 +68,7 @@ class Check:
         if self.rows_folder is None:
             return None
         settings = read_record(self.rows_folder / "config.json", "rows", "Give --rows a workspace's rows/.")["settings"]
-        rows = Rows(sorted((self.rows_folder / "train").glob("*")), settings["--max-seq-len"], 2**16)
+        rows = Rows(sorted((self.rows_folder / "train").glob("*.bin")), settings["--max-seq-len"], 2**16)
         return rows.read(np.arange(min(len(rows), TEXT_TOKENS // rows.context))).inputs.flatten()
 
     def batch(self, rows: int, config: ModelConfig, step: int) -> Batch:
