@@ -235,7 +235,7 @@ def test_sft_takes_over_the_moments_and_only_those(workspace):
     still = ["--data", "identity", "--num-iterations", 1, "--matrix-lr", 0]
     sft(workspace, *still, "--state", workspace / "base/state", "--name", "warm")
     sft(workspace, *still, "--name", "cold")
-    base, warm, cold = (load_file(next(workspace.glob(f"{name}/state/*/rank*"))) for name in ("base", "warm", "cold"))
+    base, warm, cold = (load_file(max(workspace.glob(f"{name}/state/*/rank*"))) for name in ("base", "warm", "cold"))
     key = next(key for key in base if key.startswith("head.weight/square"))
     torch.testing.assert_close(warm[key] - cold[key], 0.96 * base[key], atol=1e-9, rtol=1e-3)
     key = next(key for key in base if key.startswith("blocks.0.up.weight/weights"))
