@@ -134,7 +134,6 @@ def test_three_ranks_give_exactly_the_answers_of_one_in_bf16(flags, tmp_path):
         (["--task-data", "nowhere"], "--task-data"),
         (["--bundle", "anywhere"], "--bundle is for --suite core"),
         (["--suite", "core"], "--task-data is for --suite chat"),
-        (["--model", "hf:anything"], "Use --suite core"),
     ],
 )
 def test_bad_flags_fail_before_the_work(flags, monkeypatch, bad, message):

@@ -40,7 +40,9 @@ def test_flags_are_taken_as_people_type_them():
 def test_trials_are_plain_runs_that_are_trained_once_and_leave_little(workspace, monkeypatch, capsys):
     before = set(workspace.iterdir())
     first = compared(workspace, "", "--unembedding-lr 0")
-    assert first["verdict"] == "worse" and "verdict: worse" in capsys.readouterr().out
+    # Two seeds of four steps are too few for a sure verdict. A test below has enough.
+    assert all(b > a + 0.01 for a, b in zip(scores(first["a"]), scores(first["b"]), strict=True))
+    assert first["verdict"] != "better" and f"verdict: {first['verdict']}" in capsys.readouterr().out
     assert set(workspace.iterdir()) - before == {workspace / "experiments"}
     assert not list((workspace / "experiments").rglob("*.safetensors"))
     in_process(*fresh(workspace, "plain", 4, "--seed", 2, "--unembedding-lr", 0))
