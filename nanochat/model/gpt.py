@@ -43,7 +43,7 @@ class SelfAttention(Module):
     def qkv(self, x: Tensor, rope: Rope, kernels: Kernels) -> tuple[Tensor, Tensor, Tensor]:
         """(B, T, C) -> 3 x (B, T, H, D): what each position looks for, what it is found by, and what it then tells."""
         projections = layers.linears(x, [self.query, self.key, self.value], kernels)
-        q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in projections)
+        q, k, v = (each.view(*x.shape[:2], -1, self.head_dim) for each in projections)
         return QK_GAIN * rms(rotate(q, rope)), QK_GAIN * rms(rotate(k, rope)), v  # normed, so scores cannot blow up
 
     def add_value_embedding(self, v: Tensor, x: Tensor, value_embedding: Tensor, kernels: Kernels) -> Tensor:
@@ -86,7 +86,7 @@ class Block(Module):
         q, k, v = kernels.fused(SelfAttention.qkv)(self.attention, normed, rope, kernels)
         if value_embedding is not None:
             v = self.attention.add_value_embedding(v, normed, value_embedding, kernels)
-        return x, layers.HandOn.apply(x0), q, k, v
+        return x, layers.hand_on(x0), q, k, v
 
     def after_attention(self, x: Tensor, attended: Tensor, kernels: Kernels) -> Tensor:
         x = x + self.attention.output(attended, kernels)

@@ -99,7 +99,7 @@ class Linear(Module):
         self.adapter: nn.Module | None = None  # see `lora.py`
 
     def forward(self, x: Tensor, kernels: Kernels = PLAIN) -> Tensor:
-        return linears(x, [self], kernels)[0]
+        return linears(x, [self], kernels)[0] if kernels.fp8 or self.adapter else kernels.linear(x, self.weight)
 
 
 def linears(x: Tensor, layers: list[Linear], kernels: Kernels) -> list[Tensor]:
@@ -119,6 +119,10 @@ class HandOn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+def hand_on(x: Tensor) -> Tensor:
+    return HandOn.apply(x) if x.requires_grad else x
 
 
 def rms(x: Tensor, scale: Tensor | None = None, epsilon: float = RMS_EPSILON) -> Tensor:
