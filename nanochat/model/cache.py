@@ -75,13 +75,16 @@ class KVCache:
             if end == T:
                 return prefill(q, k, v, window)
             start = max(0, shortest - T - window)  # no row's window reaches further back
-            mask = visible(positions, torch.arange(start, end, device=q.device), window)[:, None]
+            mask = None  # if all rows are equally long, one new token sees exactly these keys
+            if T > 1 or shortest < end:
+                mask = visible(positions, torch.arange(start, end, device=q.device), window)[:, None]
             near_keys, near_values, groups = keys[:, :, start:end], values[:, :, start:end], q.size(2) // k.size(2)
             if groups == 1:
                 return F.scaled_dot_product_attention(q.transpose(1, 2), near_keys, near_values, mask).transpose(1, 2)
             # The queries that share a key go in as one longer row, so no key is copied: (B, H, G·T, D).
             queries = q.transpose(1, 2).reshape(len(q), k.size(2), -1, q.size(3))
-            attended = F.scaled_dot_product_attention(queries, near_keys, near_values, mask.tile(groups, 1))
+            mask = None if mask is None else mask.tile(groups, 1)
+            attended = F.scaled_dot_product_attention(queries, near_keys, near_values, mask)
             return attended.reshape(len(q), -1, T, q.size(3)).transpose(1, 2)
 
         return attend
