@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nanochat.cli.doctor import show
+from nanochat.cli.doctor_tables import show
 from nanochat.costs.job import make_job
 from nanochat.doctor.facts import DONE, EXCHANGING, JOINING, MULTIPLYING, OPENING, Card, DiskFacts, Host, Node, Rank
 from nanochat.doctor.verdict import judge
