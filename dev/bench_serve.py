@@ -1,4 +1,4 @@
-"""Load a real `nanochat serve`: one client against many, then a soak with malformed and abandoned requests.
+"""Load a real `nanochat serve`: one client against many, long prompts beside a stream, then a soak with bad requests.
 
     .venv/bin/python dev/bench_serve.py --model out/base/model
 
@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -48,6 +49,8 @@ class Config:
     """For each measurement of speed."""
     rounds: int = 3
     """One client and many take turns so many times, and the medians count."""
+    long_prompts: tuple[int, int] = (31, 480)
+    """How many prompts, and of how many tokens, the server reads while another client streams."""
     requests: int = 1000
     """In the soak."""
     flags: str = ""
@@ -94,6 +97,19 @@ class Load:
         await asyncio.gather(*(client() for _ in range(clients)))
         return sum(counts) / (time.perf_counter() - began), sum(counts) / len(counts)
 
+    async def pause(self) -> tuple[float, float]:
+        """Seconds: the longest gap in a stream while the server reads someone else's long prompts, and that reading."""
+        count, length = self.config.long_prompts
+        prompts = [Random(number).choices(range(256), k=length) for number in range(count)]
+        async with self.request(TEXT, self.ask(0, max_tokens=1024, temperature=0)) as reader:
+            await reader.readuntil(b"data: ")
+            arrivals = [time.perf_counter()]
+            reading = asyncio.create_task(self.tokens_of(TEXT, self.ask(0, prompt=prompts, max_tokens=1)))
+            while not reading.done() and await reader.read(2**16):
+                arrivals.append(time.perf_counter())
+        await reading
+        return max((b - a for a, b in pairwise(arrivals)), default=0), time.perf_counter() - arrivals[0]
+
     async def one_of_the_soak(self, number: int) -> str:
         random = Random(number)
         path, stream = random.choice((CHAT, TEXT)), random.random() < 0.5
@@ -135,7 +151,8 @@ class Load:
         await self.speed(config.clients)  # to warm up
         rounds = [(await self.speed(1), await self.speed(config.clients)) for _ in range(config.rounds)]
         speeds = {"one": [one[0] for one, _ in rounds], "many": [many[0] for _, many in rounds]}
-        return speeds | {"tokens_a_reply": rounds[0][1][1]} | await self.soak()
+        pauses = [await self.pause() for _ in range(config.rounds)]
+        return speeds | {"tokens_a_reply": rounds[0][1][1], "pauses": pauses} | await self.soak()
 
 
 def main(config: Config) -> None:
@@ -154,6 +171,8 @@ def main(config: Config) -> None:
         (f"{config.clients} clients, tokens/s", f"{many:,.0f}"),
         ("their ratio", f"{many / one:.1f}"),
         ("tokens a reply", f"{figures['tokens_a_reply']:.0f}"),
+        ("reading the long prompts, s", f"{median(reading for _, reading in figures['pauses']):.2f}"),
+        ("longest pause in a stream meanwhile, s", f"{max(pause for pause, _ in figures['pauses']):.3f}"),
         *((f"soak: {outcome}", str(count)) for outcome, count in figures["outcomes"].items()),
         ("leaked places", str(figures["leaked_places"])),
         ("failed steps", str(figures["failed_steps"])),

@@ -73,6 +73,7 @@ def python(arguments):
         end_after_parsing()
     if first == "dev/bench_serve.py":
         rest += ["--seconds=0.1", "--rounds=1", "--requests=10", "--clients=2", "--tokens=4"]
+        rest += ["--long-prompts", "2", "40"]
     sys.argv = [first, *rest]
     sys.path[0] = os.getcwd()
     if module:

@@ -211,3 +211,5 @@ def test_the_benchmark_runs_and_nothing_leaks(toy_folder, tmp_path):
     subprocess.run([sys.executable, ROOT / "dev/bench_serve.py", *map(str, flags)], check=True)
     figures = json.loads((tmp_path / "figures").read_text())
     assert figures["outcomes"] == {"answered": 80, "refused": 10, "abandoned": 10} and figures["leaked_places"] == 0
+    [(pause, reading)] = figures["pauses"]
+    assert 0 < pause <= reading
