@@ -57,9 +57,10 @@ def add_commands(estimate: Estimate, job: Job, gpus: int, size_flags: list[str],
     ]
     sources = RECIPES[job.recipe].sources if job.recipe else ("climbmix",)
     mix = ["--mix", *map(str, job.mix)] if job.mix else []
+    split = " --split record" if job.recipe and not job.model.is_standard else ""  # as in runs/speedrun.sh
     estimate.figures["commands"] = [
         f"nanochat data --source {shlex.join([*sources, *mix])} --shards {job.shards}",
-        f"nanochat tokenizer --vocab-size {job.model.vocab_size}",
+        f"nanochat tokenizer --vocab-size {job.model.vocab_size}{split}",
         f"nanochat pack --max-seq-len {job.model.context} --crop",
         *(f"{launcher} {shlex.join([*words, *device_flags])}" for words in on_all_ranks),
         "nanochat report",

@@ -83,6 +83,11 @@ def test_the_candidate_is_planned_as_an_estimate_on_its_mixture(plan, capsys):
     assert plan("")["recipe"] == "d22" and "Nobody" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("flags", "split"), [("", "record"), ("--architecture qwen3", None), ("--depth 12", None)])
+def test_the_commands_train_the_tokenizer_that_the_speedrun_would(plan, flags, split):
+    assert parse_flags("tokenizer", plan(flags)["commands"][1].split()[2:]).split == split
+
+
 def test_each_listed_price_with_the_spot_margin_apart(plan, capsys):
     result = plan("--recipe d24")
     bills = {bill["name"]: bill for bill in result["prices"]}
