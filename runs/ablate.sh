@@ -4,7 +4,7 @@
 set -euo pipefail
 
 if [ "${DEVICE_TYPE:=cuda}" = cuda ] && ! nvidia-smi -L >/dev/null 2>&1 && ! rocminfo >/dev/null 2>&1; then
-  echo "The ladder needs a GPU, and this machine has none. \`nanochat compare\` tests flags at a laptop's size." >&2
+  echo "This script needs a GPU, and this machine has none. \`nanochat compare\` tests flags at a laptop's size." >&2
   exit 2
 fi
 if [ -z "${SOURCE:-}" ]; then

@@ -18,6 +18,11 @@ case $SIZE in
 esac
 : "${SHARDS:=}" "${PRETRAIN_FLAGS:=}"
 export NANOCHAT_DIR
+if [ "$SOURCE" != builtin ] && grep -qsF '"--source": "builtin"' "$NANOCHAT_DIR/corpus/config.json"; then
+  echo "$NANOCHAT_DIR holds other text than $SOURCE. Try: NANOCHAT_DIR=sweeps bash $0" >&2
+  [ "$SIZE" != node ] || echo "For small models and no download, try: SIZE=laptop bash $0" >&2
+  exit 2
+fi
 
 bash "$root/runs/setup.sh"
 export PATH="$root/.venv/bin:$PATH"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -28,7 +29,7 @@ from nanochat.evals.settings import ANSWERS_PER_TASK, EvalSettings
 from nanochat.inference.engine import Engine
 from nanochat.inference.load import load_for_inference
 from nanochat.runtime.console import say
-from nanochat.runtime.errors import RunError, require
+from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.files import fingerprint, require_writable, write_record, write_text
 from nanochat.runtime.machine import open_machine
 from nanochat.runtime.settings import require_positive
@@ -192,10 +193,22 @@ def figures_of(task: TaskResult) -> Report:
     return {key: value for key, value in asdict(task).items() if value is not None} | {"interval": list(task.interval)}
 
 
+def open_rows(workspace: Path, folder: ModelFolder) -> PackedCorpus:
+    """If these rows do not suit the model, a forgotten --dir is likelier than a wish to replace them."""
+    try:
+        return PackedCorpus.open(workspace, folder.tokenizer, folder.path)
+    except UserError as error:
+        own = folder.path.resolve().parent.parent
+        if own == workspace.resolve() or not (own / "rows").is_dir():
+            raise
+        remedy = f"To score the model on its own validation text, give --dir {shlex.quote(str(own))}."
+        raise UserError(f"{remedy} The rows of {workspace} cannot be used: {error}") from error
+
+
 def run_bpb(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[Report, list[Report]]:
     folder = world.on_each(lambda: ModelFolder.open(Path(settings.model)))
     world.on_main(lambda: mend_rows(settings.dir / "rows", folder.path))
-    packed = world.on_each(lambda: PackedCorpus.open(settings.dir, folder.tokenizer, folder.path))
+    packed = world.on_each(lambda: open_rows(settings.dir, folder))
     world.on_each(lambda: packed.check_val_source(settings.val_source))
     rows = packed.val
     model, kernels = load_for_inference(folder, world, dtype, quantize=settings.quantize)

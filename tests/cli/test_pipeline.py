@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -160,6 +162,13 @@ def test_a_retrained_tokenizer_spoils_the_rows_and_not_the_models(workspace, cap
     with pytest.raises(UserError, match=r"stale.*nanochat pack --dir '.*' --max-seq-len 64 --overwrite"):
         in_process(*fresh(workspace, "run", 1))
     assert continuation() == before and before.strip() and not before.startswith("Return the")
+
+
+def test_scoring_in_another_workspace_points_to_the_models_own(workspace, tmp_path):
+    score = "eval", "--model", workspace / "base/model", "--suite", "bpb", "--eval-tokens", 256
+    with pytest.raises(UserError, match=r"^To score the model on its own validation text") as refusal:
+        in_process(*score, "--dir", tmp_path / "elsewhere")
+    in_process(*score, *shlex.split(re.search(r"give (--dir .*?)\. The rows", str(refusal.value))[1]))
 
 
 def test_rows_that_are_cut_short_or_of_an_older_corpus_are_refused(workspace, tmp_path):

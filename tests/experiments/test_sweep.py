@@ -111,6 +111,14 @@ def one_task_bundle(folder):
     (folder / "core.yaml").write_text(yaml.safe_dump({"icl_tasks": [t for t in tasks if t["label"] == "copa"]}))
 
 
+def test_the_scripts_leave_the_quickstarts_workspace_alone(tmp_path):
+    in_process("data", "--dir", tmp_path / "out")
+    script = scripts_without_setup(tmp_path) / "miniseries.sh"
+    env = {"PATH": os.defpath, "SIZE": "node", "RANKS": "1"}
+    ended = subprocess.run(["bash", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert ended.returncode == 2 and "NANOCHAT_DIR=sweeps bash" in ended.stderr and "SIZE=laptop" in ended.stderr
+
+
 @pytest.mark.parametrize("script", ["miniseries", "scaling_laws"])
 @pytest.mark.parametrize("size", ["node", "laptop"])
 def test_every_size_of_the_scripts_asks_for_a_sound_sweep(tmp_path, script, size):
