@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from code import InteractiveConsole
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,6 +75,20 @@ def test_worked_examples_give_what_they_show(page, tool):
             runner.run(test, out=report.append, clear_globs=False)
             names = test.globs
     assert runner.tries and not runner.failures, "".join(report)
+
+
+@pytest.mark.parametrize("page", CHAPTERS, ids=lambda page: page.stem)
+def test_examples_can_be_typed_at_pythons_prompt(page, tool):
+    """doctest knows where a statement ends. The prompt does not: there only an empty line ends a `def`."""
+    console = InteractiveConsole()
+    console.showtraceback = console.showsyntaxerror = lambda *_, **__: pytest.fail(f"The prompt refuses: {line}")
+    for block in BLOCK.finditer(page.read_text(encoding="utf-8")):
+        lines = re.findall(r"^(?:>>>|\.\.\.) ?(.*)", block[2], re.MULTILINE) if block[1] == "pycon" else []
+        if block[1] == "python" and not tool("excerpts").EXCERPT.match(block[0]):
+            lines = [*block[2].splitlines(), ""]
+        for line in lines:
+            console.push(line)
+        assert not console.buffer, "the prompt still waits for an empty line"
 
 
 def test_no_block_escapes_these_tests():
