@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar, cast, get_origin
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from nanochat.checkpoint import ModelFolder
+from nanochat.checkpoint import ModelFolder, locate
 from nanochat.data.corpus_dir import DataSettings, make_corpus
 from nanochat.data.pack_corpus import PackSettings, pack
 from nanochat.data.train_tokenizer import TokenizerSettings, train_tokenizer
@@ -51,6 +51,7 @@ def prepare(**keywords: Any) -> Path:
     _refuse_unknown("prepare", keywords, *stages)
     data, tokenizer, rows = (_settings(stage, keywords) for stage in stages)
     tokenizer.check()  # before any work
+    rows = replace(rows, tokenizer=rows.tokenizer and locate(rows.tokenizer))
     rows.check()
     with _logged("data", data, keywords):
         make_corpus(data)

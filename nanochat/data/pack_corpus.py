@@ -36,7 +36,7 @@ class PackSettings(StageSettings):
     crop: bool = False
     """Drop the end of a document that overflows its row, as the recipes do. Without it, no text is lost."""
     tokenizer: Path | None = None
-    """A model folder whose tokenizer to use, in place of DIR/tokenizer."""
+    """A model folder, or hf:OWNER/NAME, whose tokenizer to use, in place of DIR/tokenizer."""
     wait: bool = False
     """Start on the first shards while a `data` command beside this one brings the rest."""
 

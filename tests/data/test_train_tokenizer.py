@@ -1,12 +1,16 @@
 import runpy
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
+import nanochat
+from nanochat.checkpoint import ModelFolder
 from nanochat.runtime.errors import UserError
 from nanochat.tokenizer.bpe import SPLIT_PATTERNS, Tokenizer
 from tests.helpers import ROOT, in_process, shared
+from tests.published_models import tiny_model
 from tests.toy import fresh
 
 RELEASE = ROOT / "tests/fixtures/release/out"
@@ -61,3 +65,16 @@ def test_a_new_model_trains_on_rows_of_a_borrowed_tokenizer(corpus_only, tmp_pat
     in_process("pack", "--dir", corpus_only, "--max-seq-len", 64, "--tokenizer", copy, "--overwrite")
     in_process(*fresh(corpus_only, "base", 2))
     assert Tokenizer.load(corpus_only / "base/model").fingerprint == Tokenizer.load(RELEASE / "tokenizer").fingerprint
+
+
+@pytest.mark.parametrize("from_python", [False, True])
+def test_a_published_model_lends_its_tokenizer(corpus_only, tmp_path, from_python):
+    tiny_model(tmp_path / "lender")
+    name = f"hf:{tmp_path / 'lender'}"
+    if from_python:
+        (text := tmp_path / "book.txt").write_text("".join(f"Paragraph {n} of the book.\n\n" for n in range(2000)))
+        corpus_only = nanochat.prepare(source=text, dir=tmp_path / "book", tokenizer=name, max_seq_len=64)
+    else:
+        in_process("pack", "--dir", corpus_only, "--max-seq-len", 64, "--tokenizer", name)
+    lent = ModelFolder.open(Path(name)).tokenizer
+    assert Tokenizer.load(corpus_only / "rows/tokenizer").fingerprint == lent.fingerprint
