@@ -10,7 +10,7 @@ from nanochat.costs.estimate import Estimate
 from nanochat.costs.job import Job
 from nanochat.costs.units import dollars, span
 from nanochat.evals.settings import EVAL_TOKENS
-from nanochat.train.recipes import RECIPES
+from nanochat.train.recipes import RECIPE_SPLIT, RECIPES
 from nanochat.train.settings import PretrainSettings
 
 START_MINUTES = 10  # installing, checking the node, the tokenizer, and compiling
@@ -57,7 +57,7 @@ def add_commands(estimate: Estimate, job: Job, gpus: int, size_flags: list[str],
     ]
     sources = RECIPES[job.recipe].sources if job.recipe else ("climbmix",)
     mix = ["--mix", *map(str, job.mix)] if job.mix else []
-    split = " --split record" if job.recipe and not job.model.is_standard else ""  # as in runs/speedrun.sh
+    split = f" --split {RECIPE_SPLIT}" if job.recipe and not job.model.is_standard else ""
     estimate.figures["commands"] = [
         f"nanochat data --source {shlex.join([*sources, *mix])} --shards {job.shards}",
         f"nanochat tokenizer --vocab-size {job.model.vocab_size}{split}",

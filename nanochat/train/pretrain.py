@@ -30,10 +30,10 @@ from nanochat.runtime.console import printable, say
 from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.output_dir import OutputDir
 from nanochat.runtime.world import World
-from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.tokenizer.bpe import SPLIT_PATTERNS, Tokenizer
 from nanochat.train.groups import parameter_groups
 from nanochat.train.hyperparams import Plan
-from nanochat.train.recipes import RECIPE_CONTEXT, RECIPES, UNTRIED
+from nanochat.train.recipes import RECIPE_CONTEXT, RECIPE_SPLIT, RECIPES, UNTRIED
 from nanochat.train.run import (
     TrainingResult,
     as_begun,
@@ -141,7 +141,7 @@ def make_plan(
         f"or run `nanochat pack --dir {settings.dir} --max-seq-len {settings.max_seq_len} --overwrite`.",
     )
     if settings.recipe:
-        warn_about_recipe(settings.recipe, tokenizer, packed)
+        warn_about_recipe(settings.recipe, settings.architecture, tokenizer, packed)
     if start is None:
         return Plan.derive(settings, settings.model_config(tokenizer.vocab_size, context), context)
 
@@ -155,13 +155,15 @@ def make_plan(
     return Plan.derive(settings, start.config, context)
 
 
-def warn_about_recipe(name: str, tokenizer: Tokenizer, packed: PackedCorpus) -> None:
+def warn_about_recipe(name: str, architecture: str | None, tokenizer: Tokenizer, packed: PackedCorpus) -> None:
     recipe, differs = RECIPES[name], "This workspace differs, and so will the result."
     if not recipe.published:
         say(f"warning: {UNTRIED.format(name)}")
     if (tokenizer.vocab_size, packed.train.context, packed.cropped) != (recipe.vocab_size, RECIPE_CONTEXT, True):
         rows = f"rows packed with --max-seq-len {RECIPE_CONTEXT} --crop"
         say(f"warning: {name} is meant for --vocab-size {recipe.vocab_size} and {rows}. {differs}")
+    if architecture in (None, "gpt") and tokenizer.pattern != SPLIT_PATTERNS[RECIPE_SPLIT]:
+        say(f"warning: {name} is meant for the tokens of `nanochat tokenizer --split {RECIPE_SPLIT}`. {differs}")
     if recipe.mix and len(packed.shares) != len(recipe.mix):
         mixture = f"--source {' '.join(recipe.sources)} --mix {' '.join(map(str, recipe.mix))}"
         say(f"warning: {name} is meant for the text of `nanochat data {mixture}`. {differs}")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 RecipeName = Literal["d22", "d24", "d22-fast", "d22-hour"]
 
 RECIPE_CONTEXT = 2048
+RECIPE_SPLIT = "record"  # with qwen3 or llama the default stays, because llama.cpp needs it
 RECIPE_SHARDS = 170  # of ClimbMix
 RECIPE_GPU, RECIPE_GPUS = "H100", 8
 COSMOPEDIA = "hf:HuggingFaceTB/smollm-corpus:cosmopedia-v2"

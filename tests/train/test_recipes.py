@@ -11,6 +11,8 @@ from nanochat.train.groups import LearningRates, parameter_groups
 from nanochat.train.hyperparams import Plan
 from nanochat.train.recipes import RECIPES
 from nanochat.train.schedule import FinetuneSchedule, PretrainSchedule
+from tests.helpers import in_process
+from tests.toy import fresh
 
 
 def recipe_plan(recipe):
@@ -103,3 +105,13 @@ def test_only_small_batches_get_other_defaults_and_a_given_flag_keeps_its_meanin
     assert plan(4096, "--num-iterations=1600").lrs.matrix_lr == pytest.approx(small.lrs.matrix_lr / 2)
     assert (given.lrs.matrix_lr, given.lrs.weight_decay, given.schedule.warmup_steps) == (0.02, 0, 0)
     assert given.horizon == small.horizon and given.lrs.embedding_lr == small.lrs.embedding_lr > 0.3
+
+
+@pytest.mark.parametrize(
+    ("split", "architecture", "warns"), [("qwen35", "gpt", True), ("record", "gpt", False), ("qwen35", "qwen3", False)]
+)
+def test_a_recipe_warns_about_another_split_pattern(split, architecture, warns, workspace, capsys):
+    in_process("tokenizer", "--dir", workspace, "--vocab-size", 300, "--split", split, "--overwrite")
+    in_process("pack", "--dir", workspace, "--max-seq-len", 64, "--overwrite")
+    in_process(*fresh(workspace, "recipe", 1, "--recipe", "d22", "--architecture", architecture))
+    assert ("meant for the tokens of `nanochat tokenizer --split record`" in capsys.readouterr().err) == warns
