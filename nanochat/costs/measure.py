@@ -69,3 +69,8 @@ def measure(flags: Any, job: Job, estimate: Estimate) -> None:
     estimate.add("device_batch_size", trainer.device_batch_size, "rows at once")
     if peak := peak_memory(device):
         estimate.add("memory", peak, "measured: the most that a rank held", size)
+    if device.type != "cuda":
+        estimate.remarks.append(
+            "Evaluation and SFT are counted at the speedrun's size, which is meant for GPUs. To shorten them, "
+            "give `pretrain` --core-metric-every -1, `eval` --max-per-task 24, and `sft` a --num-iterations."
+        )

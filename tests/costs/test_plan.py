@@ -1,10 +1,11 @@
 import json
+import re
 
 import pytest
 import torch
 
 from nanochat.cli import tokenizer
-from nanochat.cli.verbs import parse_flags
+from nanochat.cli.verbs import parse_flags, settings_of
 from nanochat.costs import memory
 from nanochat.costs.job import DEFAULT_VOCABULARY, make_job
 from nanochat.costs.prices import load_prices
@@ -246,6 +247,13 @@ def test_a_measurement_predicts_the_run_on_a_clock_that_counts_real_work(plan, m
 def test_a_run_shorter_than_the_measurement_and_a_cpu_without_a_price(plan):
     result = plan(f"{TOY} --total-batch-size 32 --num-iterations 1 --measure --no-compile --device-type cpu")
     assert result["hours"] > 0 and result["cost"] is None and "mean of 3" in result["inputs"]["step_seconds"]["reason"]
+
+
+def test_a_laptop_is_told_how_to_shorten_the_later_stages(plan, capsys):
+    plan(f"{TOY} --total-batch-size 32 --num-iterations 1 --measure --no-compile --device-type cpu")
+    advice = re.findall(r"`(\w+)` (?:a )?(--[\w-]+)", capsys.readouterr().out.partition("To shorten them")[2])
+    assert [verb for verb, _ in advice] == ["pretrain", "eval", "sft"]
+    assert all(hasattr(settings_of(verb), flag[2:].replace("-", "_")) for verb, flag in advice)
 
 
 def test_a_flag_that_says_nothing_of_the_shape_keeps_the_speedruns_model(plan):
