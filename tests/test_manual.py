@@ -22,6 +22,7 @@ import pytest
 import yaml
 
 from dev.s3_server import BUCKET, KEY, SECRET, environment, free_ports, s3_server
+from tests.export.ollama import ollama_server
 from tests.fake_hub import FakeHub
 from tests.helpers import ROOT, missing, shared
 from tests.manual.programs import ON_THE_NODE, PROGRAMS, RUN_BY_OTHER_TESTS, SYSTEM_TOOLS
@@ -187,6 +188,8 @@ def test_a_pages_commands_run(page, reader, tmp_path):
     with ExitStack() as services:
         if "s3://" in script:
             env |= services.enter_context(s3_server(tmp_path / "s3"))
+        if "\nollama " in script:
+            env |= services.enter_context(ollama_server(tmp_path / "ollama"))
         said = bash(script, shutil.copytree(reader.desk, tmp_path / "desk", symlinks=True), env)
     assert [words for words in SAYS.get(page.name, []) if not re.search(f"^[^+].*{words}|^{words}", said, re.M)] == []
 

@@ -52,7 +52,7 @@ def export_gguf(settings: ExportSettings) -> None:
     else:
         write_gguf(source, vocabulary, target, storage, stamp)
         say(f"Exported {settings.model} to {target}: {target.stat().st_size / 1e6:,.1f} MB in {storage}.")
-    write_modelfile(target, vocabulary, source.config.context, keep=same)
+    write_modelfile(target, source.tokenizer, vocabulary, source.config.context, keep=same)
 
 
 def require_known_to_llama_cpp(source: ModelFolder, vocabulary: Vocabulary) -> None:

@@ -1,31 +1,68 @@
-"""Ollama's `Modelfile`: where the GGUF file is, and the chat format in Go's template language."""
+"""Ollama's `Modelfile`: where the GGUF file is, and the chat format in Go's template language.
 
+Ollama does not run the Jinja template in the GGUF file. So we render a conversation as the model expects it, and
+write a template that puts the same text around the messages.
+"""
+
+import json
 import shlex
 from pathlib import Path
+from string import Template
+from typing import Any
 
+from nanochat.export.gguf_vocabulary import split_name
 from nanochat.export.vocabulary import Vocabulary
 from nanochat.runtime.console import say
+from nanochat.runtime.errors import UserError
 from nanochat.runtime.files import write_text
+from nanochat.tokenizer.bpe import Tokenizer
+from nanochat.tokenizer.chat import render_prompt
 
-# Ollama repeats it for each exchange, and cuts the last one off at the response.
-EXCHANGE = (
-    "<|user_start|>{{ if .System }}{{ .System }}\n\n{{ end }}{{ .Prompt }}<|user_end|>"
-    "<|assistant_start|>{{ .Response }}<|assistant_end|>"
+CHAT = Template(  # $$last is a variable of Go's, and the other names are ours to fill in
+    "{{ if .System }}$before_system{{ .System }}$after_system{{ else }}$without_system{{ end }}"
+    '{{ $$last := "" }}{{ range .Messages }}'
+    '{{ if eq .Role "user" }}{{ if $$last }}$before_user{{ end }}{{ .Content }}{{ $$last = .Role }}'
+    '{{ else if eq .Role "assistant" }}$before_assistant{{ .Content }}{{ $$last = .Role }}{{ end }}{{ end }}'
+    '{{ if eq $$last "user" }}$before_reply{{ end }}'
 )
+PLACEHOLDER = "@message@"
 LONGEST_CONTEXT = 8192  # Ollama sets aside memory for all of it
 
 
-def write_modelfile(model: Path, vocabulary: Vocabulary, context: int, keep: bool) -> None:
+def write_modelfile(model: Path, tokenizer: Tokenizer, vocabulary: Vocabulary, context: int, keep: bool) -> None:
     """Beside `model`. It takes the model's name too, if a Modelfile there belongs to something else."""
     opening = f'# Written by nanochat export.\nFROM "./{model.name}"\n'
     path = model.with_name("Modelfile")
     if path.exists() and not (path.is_file() and path.read_bytes().startswith(opening.encode())):
         path = model.with_suffix(".Modelfile")
-    # Ollama recognises the templates of well-known models in the GGUF file.
-    lines = [f'TEMPLATE """{EXCHANGE}"""'] if vocabulary.has_our_turns else []
+    template = vocabulary.template and go_template(tokenizer, vocabulary.adds_bos)
+    lines = [f'TEMPLATE """{template}"""'] if template else []
     lines += [f'PARAMETER stop "{vocabulary.spelling(token)}"' for token in vocabulary.ends]
     lines += [f"PARAMETER num_ctx {min(context, LONGEST_CONTEXT)}"]
     if not (keep and path.exists()):
         write_text(path, opening + "\n".join(lines) + "\n")
     say(f"To talk to it: llama-cli --model {shlex.quote(str(model))}")
     say(f"To give it to Ollama: ollama create NAME --file {shlex.quote(str(path))}")
+    if vocabulary.template and not template:
+        say(f"We cannot translate this model's chat template for Ollama. Add a TEMPLATE to {path} first.")
+    if split_name(vocabulary) == "qwen35":
+        say("Unlike llama.cpp, Ollama 0.24 cuts some text into other tokens than we do: see docs/models.md.")
+
+
+def go_template(tokenizer: Tokenizer, adds_bos: bool) -> str | None:
+    """None if the model's own template refuses, drops or repeats a message."""
+
+    def text_around(*roles: Any) -> list[str]:
+        ids = render_prompt(tokenizer, [{"role": role, "content": PLACEHOLDER} for role in roles])
+        ids = ids[1:] if adds_bos and ids[0] == tokenizer.bos else ids  # Ollama adds that one itself
+        pieces = tokenizer.decode(ids).split(PLACEHOLDER)
+        return ["{{ " + json.dumps(piece, ensure_ascii=False) + " }}" if piece else "" for piece in pieces]
+
+    names = "before_system", "after_system", "before_assistant", "before_user", "before_reply"
+    try:
+        pieces = text_around("system", "user", "assistant", "user")
+    except UserError:
+        return None
+    if len(pieces) != len(names):
+        return None
+    return CHAT.substitute(dict(zip(names, pieces, strict=True)), without_system=text_around("user")[0])

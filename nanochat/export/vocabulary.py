@@ -23,7 +23,6 @@ class Vocabulary:
 
     tokenizer: dict[str, Any]  # its tokenizer.json
     template: str | None  # of a chat, in Jinja
-    has_our_turns: bool  # the template is ours, and not a published model's own
     bos: int
     adds_bos: bool  # before every text
     ends: list[int]  # tokens that end a reply, the usual one first
@@ -50,7 +49,6 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     return Vocabulary(
         tokenizer=own or tokenizer_json(tokenizer),
         template=template_of(tokenizer),
-        has_our_turns=tokenizer.template is None and tokenizer.user_start >= 0,
         bos=tokenizer.bos,
         adds_bos=tokenizer.encode_document("a")[0] == tokenizer.bos,
         ends=[token for token in dict.fromkeys(tokenizer.endings) if token >= 0],

@@ -31,7 +31,6 @@ from tests.manual.warm import serve
 STAND_INS = {
     "sky": "it rents a node",
     "sbatch": "it needs a Slurm cluster",
-    "ollama": "it needs Ollama's server",
     "hf": "it writes to an account on the Hub",
     "ssh": "it needs a second machine",
 }
@@ -125,6 +124,10 @@ def llama_server(arguments):
     become(real("llama-server"), *arguments, *flags.split())
 
 
+def ollama(arguments):
+    become(real("ollama"), *arguments)
+
+
 def ask_the_server(arguments):
     """Waits for the server that the last command started, and has it continue a text."""
     url = f"http://127.0.0.1:{os.environ['FREE_PORT']}"
@@ -172,14 +175,6 @@ def scontrol(arguments):
     print(arguments[2])
 
 
-def ollama(arguments):
-    """The Modelfile is where the command says, and leads to a GGUF file."""
-    verb, _, flag, name = arguments
-    assert (verb, flag) == ("create", "--file")
-    model = Path(name).parent / re.search(r'^FROM "(.*)"$', Path(name).read_text(), re.MULTILINE)[1]
-    assert model.read_bytes().startswith(b"GGUF")
-
-
 def hf(arguments):
     """The real program reads the flags, and the folder that it would send holds a model and its card."""
     from huggingface_hub import HfApi
@@ -206,7 +201,7 @@ def ssh(arguments):
 
 PROGRAMS = {
     **{"nanochat": run_nanochat, "python": python, "python3": python, "torchrun": torchrun, "lm_eval": lm_eval},
-    **{"llama-cli": llama_cli, "llama-server": llama_server, "ask-the-server": ask_the_server},
+    **{"llama-cli": llama_cli, "llama-server": llama_server, "ollama": ollama, "ask-the-server": ask_the_server},
     **{"srun": srun, "scontrol": scontrol},
     **{name: globals()[name] for name in STAND_INS},
     **dict.fromkeys(IDLE, lambda _: None),
