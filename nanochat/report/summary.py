@@ -22,12 +22,17 @@ TUNINGS = {  # the stage in a sentence, and what it did
     "rl": ("reinforcement learning", "let {start} try questions, and rewarded its better answers"),
     "dpo": ("preference training", "showed {start} pairs of a better and a worse reply"),
 }
+TOO_SMALL_FOR_CORE = 5e6  # parameters
 BITS_PER_BYTE = (
     "Bits per byte say how small a model could compress a text by predicting it. The plain file takes 8, and lower is "
     "better."
 )
 CORE = "CORE is a benchmark of 22 tasks of knowledge and reasoning. Guessing scores 0, and a perfect model 1."
 CHATCORE = "ChatCORE is a benchmark of exam, maths and programming questions. Guessing scores 0, and a perfect model 1."
+ARITHMETIC = (
+    "The arithmetic test has new numbers, but the same wordings as the task's training examples. It does not show "
+    "that the model can answer anything else."
+)
 
 
 @dataclass
@@ -139,6 +144,8 @@ def beside_gpt2(base: StoredRun) -> Paragraph:
         return Paragraph(heading, verdict, [CORE, "XL is the largest of GPT-2's four sizes.", *sentences], bars, 4)
     verdict = "Its CORE score was not measured" + " in full" * bool(core) + "."
     known = [CORE, f"GPT-2's four sizes score from {min(theirs.values()):.4f} to {target_core():.4f}."]
+    if base.parameters and base.parameters < TOO_SMALL_FOR_CORE:
+        known.append("Expect a model this small to score about 0.")
     if core:
         known.append(f"On part of CORE, or at an earlier step, it scored {core.value:.4f}, which does not compare.")
     paragraph = Paragraph(heading, verdict, [*known, *sentences])
@@ -149,6 +156,8 @@ def beside_gpt2(base: StoredRun) -> Paragraph:
 def chatting(tuned: list[StoredRun]) -> Paragraph:
     sentences = [sentence for run in tuned for sentence in chat_results(run)] or ["Its replies were not scored."]
     paragraph = Paragraph("How well it chats", sentences[0], sentences[1:])
+    if any("arithmetic" in run.scores[OTHER_CHAT].tasks for run in tuned if OTHER_CHAT in run.scores):
+        paragraph.sentences.append(ARITHMETIC)
     if any("chatcore" in run.scores for run in tuned):
         paragraph.sentences.append(CHATCORE)
     else:

@@ -253,6 +253,7 @@ def test_a_real_workspace_with_and_without_its_logbook(workspace):
     text = Page(workspace).text
     assert "read 30,700 tokens of Python's own documentation" in text and "no GPU was rented" in text
     assert f"{last['val_bpb']:.4f} bits per byte" in text and "--vocab-size 1000" in text and "†" not in text
+    assert "this small to score about 0" in text and "arithmetic test" not in text
     shutil.rmtree(workspace / "logbook")
     bill = bill_of(workspace)
     assert bill.seconds == last["training_seconds"] and bill.items["pretrain base"].unrecorded
@@ -331,6 +332,7 @@ def test_in_a_browser_it_opens_with_a_summary_fits_a_phone_and_follows_the_theme
             "it needs 0.81 bits per byte",
             "it scores 0.2345 on ChatCORE.",
             "It gets 97.5% of 200 arithmetic test questions right, where guessing gets 0%",
+            "the same wordings as the task's training examples",
             "held-out questions is 0.120, against 0.040 at step 20",
             "It all took 120 minutes, and cost $63.84. That is at an assumed $3.99",
             "2 attempts at the run base",
