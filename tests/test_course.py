@@ -136,6 +136,7 @@ MISTAKES = [
     ("loss_mask", "learned[1:]", "learned[:-1]", "shift it"),
     ("policy_gradient", " - rewards.mean()", "", "Subtract the mean"),
     ("dpo", "F.logsigmoid(margins)", "margins.sigmoid().log()", "infinite"),
+    ("dpo", "-F.logsigmoid(margins)", "-beta * F.logsigmoid(margins / beta)", "inside the sigmoid"),
     ("dpo", "beta *", "0.5 *", "that you are given"),
 ]
 

@@ -164,12 +164,13 @@ def attend(answer: ModuleType) -> None:
 
 
 def share_heads(answer: ModuleType) -> None:
+    hint = "Repeat each head of k and of v H / K times, and pass on the `window` that you are given."
     for kv_heads in (2, 3, 6):
         q, (k, v), group = random(1, 4, 6, 2), random(2, 1, 4, kv_heads, 2, seed=1), 6 // kv_heads
         tiled = plain_attention(q, k.repeat(1, 1, group, 1), v.repeat(1, 1, group, 1), 2)
         mistakes = {"Your heads go 0, 1, 0, 1, 0, 1, and should go 0, 0, 0, 1, 1, 1. See `repeat_interleave`.": tiled}
         got, expected = answer.grouped_attention(q, k, v, 2), grouped(plain_attention)(q, k, v, 2)
-        compare(f"H = 6 and K = {kv_heads}", got, expected, mistakes, "Repeat each head of k and of v H / K times.")
+        compare(f"H = 6 and K = {kv_heads}", got, expected, mistakes, hint)
 
 
 def newton_schulz(answer: ModuleType) -> None:
@@ -316,6 +317,7 @@ def dpo(answer: ModuleType) -> None:
         mistakes = {
             "Measure each reply against its own log-probability before training.": loss(0.5 * (chosen - rejected)),
             "Multiply the margin by beta.": loss(margins),
+            "Multiply by beta inside the sigmoid, and not outside it.": 0.5 * loss(margins),
             "The margin is the chosen reply's gain less the rejected one's, and not the reverse.": loss(-0.5 * margins),
             "The loss is minus the log of the sigmoid.": -loss(0.5 * margins),
             "That is the mean. Return the sum.": loss(0.5 * margins) / 3,

@@ -14,7 +14,7 @@ for kv_heads in heads:
 
 with figure(2) as (left, right):
     for axes, values, label in ((left, sizes, "bytes of cache a token"), (right, scores, "bits per byte")):
-        axes.bar_label(axes.bar(list(map(str, heads)), values), fmt="%.3g")
+        axes.bar_label(axes.bar(list(map(str, heads)), values), fmt="%.4g")
         axes.set(xlabel="key and value heads, for 8 query heads", ylabel=label)
 expect(sizes[0] == 8 * sizes[-1], "one shared head needs an eighth of the cache")
 expect(max(scores) < 1.04 * min(scores), "the scores are within a few percent of one another")
