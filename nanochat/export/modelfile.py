@@ -7,7 +7,6 @@ write a template that puts the same text around the messages.
 import json
 import shlex
 from pathlib import Path
-from string import Template
 from typing import Any
 
 from nanochat.export.gguf_vocabulary import split_name
@@ -18,12 +17,12 @@ from nanochat.runtime.files import write_text
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import render_prompt
 
-CHAT = Template(  # $$last is a variable of Go's, and the other names are ours to fill in
-    "{{ if .System }}$before_system{{ .System }}$after_system{{ else }}$without_system{{ end }}"
-    '{{ $$last := "" }}{{ range .Messages }}'
-    '{{ if eq .Role "user" }}{{ if $$last }}$before_user{{ end }}{{ .Content }}{{ $$last = .Role }}'
-    '{{ else if eq .Role "assistant" }}$before_assistant{{ .Content }}{{ $$last = .Role }}{{ end }}{{ end }}'
-    '{{ if eq $$last "user" }}$before_reply{{ end }}'
+CHAT = (  # we fill in each %(name)s. $last is the role that spoke last
+    "{{ if .System }}%(before_system)s{{ .System }}%(after_system)s{{ else }}%(without_system)s{{ end }}"
+    '{{ $last := "" }}{{ range .Messages }}'
+    '{{ if eq .Role "user" }}{{ if $last }}%(before_user)s{{ end }}{{ .Content }}{{ $last = .Role }}'
+    '{{ else if eq .Role "assistant" }}%(before_assistant)s{{ .Content }}{{ $last = .Role }}{{ end }}{{ end }}'
+    '{{ if eq $last "user" }}%(before_reply)s{{ end }}'
 )
 PLACEHOLDER = "@message@"
 LONGEST_CONTEXT = 8192  # Ollama sets aside memory for all of it
@@ -65,4 +64,4 @@ def go_template(tokenizer: Tokenizer, adds_bos: bool) -> str | None:
         return None
     if len(pieces) != len(names):
         return None
-    return CHAT.substitute(dict(zip(names, pieces, strict=True)), without_system=text_around("user")[0])
+    return CHAT % dict(zip(names, pieces, strict=True), without_system=text_around("user")[0])

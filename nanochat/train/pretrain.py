@@ -26,6 +26,7 @@ from nanochat.inference.dialogue import readable
 from nanochat.inference.engine import Engine
 from nanochat.inference.reply import Request
 from nanochat.model.architectures import build_model
+from nanochat.model.config import ModelConfig
 from nanochat.runtime.console import printable, say
 from nanochat.runtime.errors import RunError, UserError, require
 from nanochat.runtime.output_dir import OutputDir
@@ -140,10 +141,11 @@ def make_plan(
         f"--max-seq-len is {settings.max_seq_len}, but the rows hold {context} tokens. Leave the flag out, "
         f"or run `nanochat pack --dir {settings.dir} --max-seq-len {settings.max_seq_len} --overwrite`.",
     )
-    if settings.recipe:
-        warn_about_recipe(settings.recipe, settings.architecture, tokenizer, packed)
     if start is None:
-        return Plan.derive(settings, settings.model_config(tokenizer.vocab_size, context), context)
+        model = settings.model_config(tokenizer.vocab_size, context)
+        if settings.recipe:
+            warn_about_recipe(settings.recipe, model, tokenizer, packed)
+        return Plan.derive(settings, model, context)
 
     # The scaling laws are for a new model and endless text. Here the text sets the length.
     batch = settings.total_batch_size or start.batch
@@ -155,14 +157,14 @@ def make_plan(
     return Plan.derive(settings, start.config, context)
 
 
-def warn_about_recipe(name: str, architecture: str | None, tokenizer: Tokenizer, packed: PackedCorpus) -> None:
+def warn_about_recipe(name: str, model: ModelConfig, tokenizer: Tokenizer, packed: PackedCorpus) -> None:
     recipe, differs = RECIPES[name], "This workspace differs, and so will the result."
     if not recipe.published:
         say(f"warning: {UNTRIED.format(name)}")
     if (tokenizer.vocab_size, packed.train.context, packed.cropped) != (recipe.vocab_size, RECIPE_CONTEXT, True):
         rows = f"rows packed with --max-seq-len {RECIPE_CONTEXT} --crop"
         say(f"warning: {name} is meant for --vocab-size {recipe.vocab_size} and {rows}. {differs}")
-    if architecture in (None, "gpt") and tokenizer.pattern != SPLIT_PATTERNS[RECIPE_SPLIT]:
+    if not model.is_standard and tokenizer.pattern != SPLIT_PATTERNS[RECIPE_SPLIT]:
         say(f"warning: {name} is meant for the tokens of `nanochat tokenizer --split {RECIPE_SPLIT}`. {differs}")
     if recipe.mix and len(packed.shares) != len(recipe.mix):
         mixture = f"--source {' '.join(recipe.sources)} --mix {' '.join(map(str, recipe.mix))}"
