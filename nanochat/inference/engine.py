@@ -164,8 +164,8 @@ class Scheduler:
         tokens, so that long prompts do not pause the replies that are running (chunked prefill)."""
         self.engine, self.rows, self.piece = engine, rows, piece or rows * capacity
         self.capacity = round_up(capacity, 256)  # few sizes, since a step may be compiled for each
-        model = engine.model
-        self.cache = KVCache.empty(model.config, rows, self.capacity, model.device, model.dtype)
+        model, self.device = engine.model, engine.model.device
+        self.cache = KVCache.empty(model.config, rows, self.capacity, self.device, model.dtype)
         self.decoding_step = engine.decoding_step(self.cache)
         self.waiting = deque[Reply]()
         self.running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token
@@ -252,19 +252,19 @@ class Scheduler:
 
     def _constrain(self, logits: Tensor) -> Tensor:
         """(B, V) -> (B, V), in which a token that is not allowed has no chance."""
-        anything = torch.ones(logits.shape[1], dtype=torch.bool)
+        anything = torch.tensor(True).expand(logits.size(1))
         allowed = torch.stack([reply.constraint.allowed if reply.constraint else anything for reply in self.running])
         return logits.where(allowed.to(logits.device, non_blocking=True), -math.inf)
 
     def _sampler(self) -> Sampler:
-        requests, model = [reply.request for reply in self.running], self.engine.model
+        requests = [reply.request for reply in self.running]
         return Sampler(
             temperatures=[request.temperature for request in requests],
             top_ks=[request.top_k for request in requests],
             top_ps=[request.top_p for request in requests],
             min_ps=[request.min_p for request in requests],
-            vocab_size=model.config.vocab_size,
-            device=model.device,
+            vocab_size=self.engine.model.config.vocab_size,
+            device=self.device,
         )
 
     def _penalizer(self) -> Penalizer | None:
@@ -273,7 +273,7 @@ class Scheduler:
         penalties = [reply.request.penalties or Penalties() for reply in self.running]
         prompts = [reply.request.prompt for reply in self.running]
         replies = [reply.tokens[len(reply.request.prompt) :] for reply in self.running]
-        return Penalizer(penalties, prompts, replies, self.engine.model.config.vocab_size, self.engine.model.device)
+        return Penalizer(penalties, prompts, replies, self.engine.model.config.vocab_size, self.device)
 
     def _retire(self) -> None:
         """Move the last row into each gap, so that the live rows stay one slice of the cache."""
@@ -288,4 +288,4 @@ class Scheduler:
             self.cache.copy_row(before, len(running), self.prefilling.prefilled)
 
     def _send(self, values: list[Any]) -> Tensor:
-        return torch.tensor(values).to(self.engine.model.device, non_blocking=True)
+        return torch.tensor(values).to(self.device, non_blocking=True)

@@ -39,7 +39,7 @@ class Sampler:
         """An entry for each row. Temperature 0 takes the likeliest token."""
         limits = [min(vocab_size, k or vocab_size) if t else 1 for t, k in zip(temperatures, top_ks, strict=True)]
         cut = [limit < vocab_size or p < 1 for limit, p in zip(limits, top_ps, strict=True)]
-        self.greedy = max(limits) == 1
+        self.widest = max(limits)
         self.ranked = max(compress(limits, cut), default=0)  # sorting is slow, so only as far as a cut needs
         settings = torch.tensor([temperatures, limits, top_ps, cut], dtype=torch.float32).to(device, non_blocking=True)
         self.temperatures, self.limits, self.top_ps, self.cut = settings[:, :, None]  # (B, 1) each
@@ -47,8 +47,16 @@ class Sampler:
 
     def __call__(self, logits: Tensor, draws: Tensor) -> Tensor:
         """(B, V) logits and (B,) draws, uniform in [0, 1) -> (B,) tokens."""
-        if self.greedy:
+        if self.widest == 1:
             return logits.argmax(dim=-1)
+        if 2 * self.widest >= logits.size(1):
+            return self._draw(logits, draws)[:, 0]
+        # Every row has a top-k, so one pass over the vocabulary will do. The spare half is for ties at the cut.
+        tokens = logits.topk(2 * self.widest).indices.sort().values
+        return tokens.gather(1, self._draw(logits.gather(1, tokens), draws))[:, 0]
+
+    def _draw(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """(B, 1): a column of `logits` for each row."""
         highest, likeliest = logits.max(dim=-1, keepdim=True)
         weights = ((logits - highest) / self.temperatures.clamp(min=1e-6)).exp()
         if self.ranked:
@@ -59,7 +67,7 @@ class Sampler:
         ends = weights.cumsum(dim=1)
         drawn = torch.searchsorted(ends, draws[:, None].clamp(max=1 - 2**-20) * ends[:, -1:], right=True)
         drawn = drawn.clamp(max=ends.size(1) - 1)  # only NaNs lead past the end
-        return drawn.where(self.limits > 1, likeliest)[:, 0]
+        return drawn.where(self.limits > 1, likeliest)
 
     def _lightest_kept(self, weights: Tensor) -> Tensor:
         """(B, V) -> (B, 1). Top-k keeps the k heaviest, and top-p as few of those as make up p of their sum."""

@@ -48,7 +48,7 @@ if hasattr(os, "register_at_fork"):  # not on Windows
 
 def floats(*shape: int) -> Tensor:
     """The runtime writes to its address, so PyTorch's defaults must have no say."""
-    return torch.zeros(shape, dtype=torch.float32, device="cpu")
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 class Program:

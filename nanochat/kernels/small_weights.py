@@ -5,8 +5,7 @@ neighbouring weights as whole numbers from −127 to 127, and one scale: [0.50, 
 0.50/127. A CPU rounds the activations in the same way, and can then multiply integers.
 
 Tables are over half of a large model's weights, but a token needs just one row of each. So on a CPU a `DiskWeight`
-reads that row from the file, in the precision that it has there, and gives its pages back. The system keeps them cached
-while it has room.
+reads that row from the file, in the precision that it has there. The system keeps the file cached while it has room.
 
 Under LoRA the matrices are frozen, and most of what a run holds. A `CodedMatrix` keeps one in 8 or 4 bits a weight, and
 lets gradients pass through it (QLoRA, arXiv 2305.14314).
@@ -104,7 +103,8 @@ class DiskWeight(StandIn):
         return self.file.map(self.name)
 
     def rows(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.stored()).to(self.dtype)
+        self.file.require_unchanged()
+        return self.file.rows(self.name, tokens.flatten().tolist()).view(*tokens.shape, -1).to(self.dtype)
 
     def linear(self, x: Tensor) -> Tensor:
         return F.linear(x, self.stored().to(self.dtype))

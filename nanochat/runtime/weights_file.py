@@ -76,6 +76,14 @@ class TensorFile:
         pages = mmap.mmap(self._file.fileno(), end - page, access=mmap.ACCESS_COPY, offset=page)
         return torch.frombuffer(pages, dtype=DTYPES[entry["dtype"]], offset=start - page).view(entry["shape"])
 
+    def rows(self, name: str, indices: list[int]) -> Tensor:
+        """Of a matrix. Reading a few is much quicker than mapping them, and holds no page."""
+        entry, (start, end) = self._header[name], self.span(name)
+        row_bytes = (end - start) // entry["shape"][0]
+        offsets = range(start, end, row_bytes)
+        read = bytearray().join(os.pread(self._file.fileno(), row_bytes, offsets[index]) for index in indices)
+        return torch.frombuffer(read, dtype=DTYPES[entry["dtype"]])
+
     def require_unchanged(self) -> None:
         if self._stamp() != self._opened_as:
             raise RunError(f"{self.path} was overwritten while the model was open. Open it again.")

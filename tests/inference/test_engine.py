@@ -151,8 +151,9 @@ def test_penalties_follow_their_definitions(model, burst):
     assert replies == [plain(row) for row in rows] and len(set(map(tuple, replies))) >= 4
 
 
-def test_a_broken_model_still_samples_tokens_that_exist():
-    assert Sampler([1.0], [None], [1.0], 4, CPU)(torch.full((1, 4), torch.nan), torch.tensor([0.5])).item() < 4
+@pytest.mark.parametrize("top_k", [None, 2])
+def test_a_broken_model_still_samples_tokens_that_exist(top_k):
+    assert Sampler([1.0], [top_k], [1.0], 9, CPU)(torch.full((1, 9), torch.nan), torch.tensor([0.5])).item() < 9
 
 
 def test_min_p_drops_tokens_far_less_likely_than_the_best():
@@ -193,12 +194,22 @@ def test_sampling_follows_temperature_top_k_and_top_p(temperature, top_k, top_p,
     assert [counts[token] for token in range(4)] == pytest.approx([1000 * s / sum(shares) for s in shares], abs=1)
 
 
-def test_rows_with_different_settings_each_get_their_twins_token():
-    rows = list(itertools.product([0, 0.5, 1.5], [None, 1, 7], [0.3, 0.9, 1.0])) * 8
+@pytest.mark.parametrize(("top_ks", "V"), [([None, 1, 7], 30), ([3, 1, 7], 3000)])
+def test_rows_with_different_settings_each_get_their_twins_token(top_ks, V):
+    rows = list(itertools.product([0, 0.5, 1.5], top_ks, [0.3, 0.9, 1.0])) * 8
     random = torch.Generator().manual_seed(0)
-    logits, draws = torch.randn(len(rows), 30, generator=random), torch.rand(len(rows), generator=random)
+    logits, draws = torch.randn(len(rows), V, generator=random), torch.rand(len(rows), generator=random)
     wanted = [plain_sample(logits[i], *row, float(draws[i])) for i, row in enumerate(rows)]
-    assert Sampler(*map(list, zip(*rows, strict=True)), 30, CPU)(logits, draws).tolist() == wanted
+    assert Sampler(*map(list, zip(*rows, strict=True)), V, CPU)(logits, draws).tolist() == wanted
+
+
+def test_ties_at_the_cut_fall_the_same_way_beside_a_row_without_a_cut():
+    logits = torch.randn(1, 500, generator=torch.Generator().manual_seed(0)).mul(2).round() / 2
+    alone, together = Sampler([1.0], [9], [1.0], 500, CPU), Sampler([1.0] * 2, [9, None], [1.0] * 2, 500, CPU)
+    draws = torch.linspace(0, 0.999, 200)[:, None]
+    tokens = [int(alone(logits, draw)) for draw in draws]
+    assert tokens == [int(together(logits.expand(2, -1), draw.expand(2))[0]) for draw in draws]
+    assert len(set(tokens)) > 9
 
 
 @pytest.mark.parametrize(("call", "shown"), [("482*17", "<<482*17=8194>> ok"), ("1/0", "<<1/0>> ok")])
