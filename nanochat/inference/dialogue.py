@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nanochat.inference.engine import Constraint, Engine, Request
+from nanochat.inference.engine import Constraint, Engine, Request, Scheduler
 from nanochat.model.layers import Transformer
 from nanochat.runtime.console import RunError, say
 from nanochat.tokenizer.bpe import TextStream, Tokenizer
@@ -90,9 +90,9 @@ class CutShort(RunError):
         super().__init__("The JSON was cut short. Raise --max-tokens, or give the schema's fields a maximum size.")
 
 
-def tokens_of(engine: Engine, request: Request) -> Iterator[int]:
+def tokens_of(engine: Engine, request: Request, scheduler: Scheduler | None = None) -> Iterator[int]:
     """One reply as it is written, without the token that ends it."""
-    for token in engine.stream([request]):
+    for token in (scheduler or engine).stream([request]):
         if token.id in engine.tokenizer.endings:
             return
         yield token.id
@@ -131,6 +131,7 @@ class Dialogue:
     options: dict[str, Any] = field(default_factory=dict)  # for a published model's template
     system: str = ""
     constraint: Callable[[], Constraint] | None = None
+    _scheduler: Scheduler | None = None  # its cache holds what was said, so a turn reads only what is new
 
     def ask(self, text: str) -> Iterator[str]:
         """Streams the reply. If the caller stops early, what was said so far is remembered."""
@@ -152,9 +153,13 @@ class Dialogue:
         self.turns.append((text, reply))
 
         def remembered() -> Iterator[int]:
-            for token in tokens_of(self.engine, request):
+            scheduler, self._scheduler = self._scheduler, None  # Ctrl-C may leave it in any state
+            if not scheduler or scheduler.capacity < len(prompt) + self.max_tokens:
+                scheduler = Scheduler(self.engine, 1, 2 * len(prompt) + self.max_tokens, self.engine.piece)
+            for token in tokens_of(self.engine, request, scheduler):
                 reply.append(token)
                 yield token
+            self._scheduler = scheduler
 
         return readable(tokenizer, remembered())
 

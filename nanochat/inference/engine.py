@@ -12,6 +12,7 @@ Shapes: B running replies, V vocabulary.
 import functools
 import itertools
 import math
+import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +30,7 @@ from nanochat.tasks.calculator import ToolWatcher
 from nanochat.tokenizer.bpe import Tokenizer
 
 FREE = -1  # no token is forced here
+WORTH_KEEPING = 32  # tokens of a prompt. A row with no past can use faster attention
 # The (B, 1) newest tokens of the cache's first rows, and how many came before each -> (B, V) logits.
 DecodingStep = Callable[[Tensor, list[int]], Tensor]
 
@@ -133,9 +135,6 @@ class Engine:
 
         return step
 
-    def between_replies(self) -> None:
-        """Nothing is running, so an engine may now change how it computes, and with that how it rounds."""
-
     def generate(self, requests: Sequence[Request]) -> list[list[int]]:
         """Each request's new tokens."""
         replies: list[list[int]] = [[] for _ in requests]
@@ -148,11 +147,7 @@ class Engine:
         if not requests:
             return
         capacity = max(len(request.prompt) + request.max_tokens for request in requests)
-        scheduler = Scheduler(self, min(self.max_rows, len(requests)), capacity, self.piece)
-        for request in requests:
-            scheduler.add(request)
-        while scheduler.busy:
-            yield from scheduler.step()
+        yield from Scheduler(self, min(self.max_rows, len(requests)), capacity, self.piece).stream(requests)
 
 
 class Scheduler:
@@ -170,7 +165,14 @@ class Scheduler:
         self.waiting = deque[Reply]()
         self.running: list[Reply] = []  # running[i] lives in row i of the cache, which holds all but its newest token
         self.prefilling: Reply | None = None  # it lives in the row after those
+        self._left_behind: list[int] = []  # what the first free row still holds, of an earlier reply
         self._numbers = itertools.count()
+
+    def stream(self, requests: Sequence[Request]) -> Iterator[Token]:
+        for request in requests:
+            self.add(request)
+        while self.busy:
+            yield from self.step()
 
     @property
     def busy(self) -> bool:
@@ -193,17 +195,36 @@ class Scheduler:
                 reply.left = 0
         self._retire()
 
+    def empty_rows(self) -> None:
+        """After a failure they hold who knows what."""
+        self.running, self.prefilling, self._left_behind = [], None, []
+
     @torch.no_grad()
     def step(self) -> list[Token]:
-        if not (self.running or self.prefilling):
-            self.engine.between_replies()
         budget = self.piece
         while budget > 0 and (self.prefilling or (self.waiting and len(self.running) < self.rows)):
-            self.prefilling = self.prefilling or self.waiting.popleft()
+            self.prefilling = self.prefilling or self._admit(self.waiting.popleft())
             budget -= self._prefill(self.prefilling)
-        tokens = list(self._decode()) if self.running else []
-        self._retire()
+        tokens: list[Token] = []
+        steps = self.engine.burst
+        while self.running and steps:
+            burst = 1 if self._constrained else steps  # a constraint must hear of each token before the next
+            tokens += self._decode(burst)
+            self._retire()
+            steps -= burst
         return tokens
+
+    @property
+    def _constrained(self) -> bool:
+        return any(reply.constraint for reply in self.running)
+
+    def _admit(self, reply: Reply) -> Reply:
+        """A chat's next prompt begins with all that was said. What the row still holds of that is not read again."""
+        shared = sum(itertools.takewhile(bool, map(operator.eq, self._left_behind, reply.tokens[:-1])))
+        if shared >= WORTH_KEEPING and not reply.request.score_prompt:
+            reply.prefilled = shared
+        self._left_behind = []
+        return reply
 
     def _prefill(self, reply: Reply) -> int:
         """Feeds the next piece of a prompt, and returns its length. The prompt's last token is left for decoding."""
@@ -224,11 +245,10 @@ class Scheduler:
             self.prefilling = None
         return len(piece)
 
-    def _decode(self) -> Iterator[Token]:
+    def _decode(self, burst: int) -> Iterator[Token]:
         """A burst of tokens for each row. They feed back on the device, and the host waits only at the end."""
-        running = self.running
-        constrained = any(reply.constraint for reply in running)  # then the host must see every token
-        steps = min(1 if constrained else self.engine.burst, *(reply.left for reply in running))
+        running, constrained = self.running, self._constrained
+        steps = min(burst, *(reply.left for reply in running))
         sample, penalize = self._sampler(), self._penalizer()
         draws = self._send([reply.draws(steps) for reply in running])  # (B, steps)
         forced = self._send([reply.forced(steps) for reply in running])
@@ -244,11 +264,11 @@ class Scheduler:
             made.append(tokens)
             seen.append(logits)
         bursts = torch.cat(made, dim=1)  # (B, steps)
-        for row, (reply, burst) in enumerate(zip(running, bursts.tolist(), strict=True)):
+        for row, (reply, its_tokens) in enumerate(zip(running, bursts.tolist(), strict=True)):
             odds: Sequence[Logprobs | None] = [None] * steps
             if reply.request.alternatives is not None:
                 odds = odds_of(torch.stack([logits[row] for logits in seen]), bursts[row], reply.request.alternatives)
-            yield from reply.accept(burst, odds)
+            yield from reply.accept(its_tokens, odds)
 
     def _constrain(self, logits: Tensor) -> Tensor:
         """(B, V) -> (B, V), in which a token that is not allowed has no chance."""
@@ -281,6 +301,7 @@ class Scheduler:
         for row in reversed(range(len(running))):
             if not running[row].left:
                 last = running.pop()
+                self._left_behind = [] if self.prefilling else last.tokens[:-1]
                 if row < len(running):
                     self.cache.copy_row(len(running), row, len(last.tokens))
                     running[row] = last

@@ -155,9 +155,8 @@ class Worker:
         return [(self._numbered[token.request], token) for token in scheduler.step()] if scheduler.busy else []
 
     def _empty_rows(self) -> list[Choice]:
-        """After a failure the rows hold who knows what. Returns the choices that were still waiting, and can go on."""
-        self._scheduler.running.clear()
-        self._scheduler.prefilling = None
+        """After a failure. Returns the choices that were still waiting, and can go on."""
+        self._scheduler.empty_rows()
         waiting = {reply.number for reply in self._scheduler.waiting}
         self._numbered = {number: choice for number, choice in self._numbered.items() if number in waiting}
         return list(self._numbered.values())

@@ -31,7 +31,7 @@ def scripted(script, burst=1):
     hidden, engine.burst, starts = engine.model.hidden, burst, []
 
     def prefill(tokens, cache):
-        starts.append(tokens.size(1))
+        starts.append(cache.span[1] + tokens.size(1))
         return hidden(tokens, cache)
 
     def decode(tokens, cache):
@@ -204,12 +204,12 @@ def test_rows_with_different_settings_each_get_their_twins_token(top_ks, V):
 
 
 def test_ties_at_the_cut_fall_the_same_way_beside_a_row_without_a_cut():
-    logits = torch.randn(1, 500, generator=torch.Generator().manual_seed(0)).mul(2).round() / 2
-    alone, together = Sampler([1.0], [9], [1.0], 500, CPU), Sampler([1.0] * 2, [9, None], [1.0] * 2, 500, CPU)
+    logits = torch.randn(1, 500, generator=torch.Generator().manual_seed(0)).mul(4).round() / 4
+    alone, together = Sampler([1.0], [12], [1.0], 500, CPU), Sampler([1.0] * 2, [12, None], [1.0] * 2, 500, CPU)
     draws = torch.linspace(0, 0.999, 200)[:, None]
     tokens = [int(alone(logits, draw)) for draw in draws]
     assert tokens == [int(together(logits.expand(2, -1), draw.expand(2))[0]) for draw in draws]
-    assert len(set(tokens)) > 9
+    assert len(set(tokens)) == 16  # seven share the twelfth place
 
 
 @pytest.mark.parametrize(("call", "shown"), [("482*17", "<<482*17=8194>> ok"), ("1/0", "<<1/0>> ok")])
@@ -228,10 +228,10 @@ def test_a_reply_streams_whole_characters_and_bos_ends_it():
     assert list(Dialogue(engine, 50, 0, None, 0).ask("hi")) == ["你", "好", "🙂"]
 
 
-def test_a_long_chat_forgets_its_oldest_turns(capsys):
+def test_a_long_chat_forgets_its_oldest_turns(capsys, monkeypatch):
     engine, prompts = scripted([*b"fine", BYTES.assistant_end]), []
-    stream = engine.stream
-    engine.stream = lambda requests: prompts.append(requests[0].prompt) or stream(requests)
+    add = Scheduler.add
+    monkeypatch.setattr(Scheduler, "add", lambda self, request: prompts.append(request.prompt) or add(self, request))
     dialogue = Dialogue(engine, 10, 0, None, 0)
     for number in range(60):  # over ten times the context
         assert "".join(dialogue.ask(f"q{number}")) == "fine"

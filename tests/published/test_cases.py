@@ -12,7 +12,7 @@ import torch
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.conversation_rows import SPILLED, spill
 from nanochat.evals.chatcore import answer
-from nanochat.inference.engine import Engine, Token
+from nanochat.inference.engine import Scheduler, Token
 from nanochat.inference.load import fast_engine
 from nanochat.inference.rollouts import RolloutSampler
 from nanochat.runtime.console import UserError
@@ -161,7 +161,7 @@ def test_the_server_reads_the_tokens_of_transformers(family, kind):
 
 def test_the_terminal_can_switch_thinking_off(family, monkeypatch):
     asked = []
-    monkeypatch.setattr(Engine, "stream", lambda self, requests: asked.extend(requests) or ())
+    monkeypatch.setattr(Scheduler, "stream", lambda self, requests: asked.extend(requests) or ())
     in_process("chat", "--model", family("qwen3"), "--prompt", "Hi", "--no-thinking")
     assert their_tokenizer(family("qwen3")).decode(asked[0].prompt).endswith("<think>\n\n</think>\n\n")
 

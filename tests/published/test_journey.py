@@ -11,6 +11,7 @@ import torch
 
 from nanochat.checkpoint import ModelFolder
 from nanochat.inference.dialogue import Dialogue
+from nanochat.inference.engine import Scheduler
 from nanochat.inference.load import fast_engine
 from tests.helpers import ROOT, command, in_process, metrics, nanochat
 from tests.models import CPU, FAST
@@ -39,7 +40,7 @@ def test_a_published_model_learns_to_chat_and_answers_through_the_server(tmp_pat
 
 
 @pytest.mark.parametrize("template", [None, CHATML])
-def test_the_server_and_the_terminal_use_the_models_template(tmp_path, template):
+def test_the_server_and_the_terminal_use_the_models_template(tmp_path, template, monkeypatch):
     theirs = tiny_tokenizer(template)
     tiny_model(tmp_path, tokenizer=theirs)
     folder = ModelFolder.open(Path(f"hf:{tmp_path}"))
@@ -56,7 +57,7 @@ def test_the_server_and_the_terminal_use_the_models_template(tmp_path, template)
     assert answer.json()["usage"]["prompt_tokens"] == len(prompt)
 
     asked = []
-    engine.stream = lambda requests: asked.extend(requests) or ()
+    monkeypatch.setattr(Scheduler, "stream", lambda self, requests: asked.extend(requests) or ())
     dialogue = Dialogue(engine, 8, 0, None, 0, turns=[("Hi", folder.tokenizer.encode("It is"))])
     assert not list(dialogue.ask("Hi"))
     chat = [messages[1], {"role": "assistant", "content": "It is"}, messages[1]]
