@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 DEFAULT_VOCABULARY = 32_768  # `tokenizer`'s
 MOST_LAYERS = 1024
 USUAL_MFU = 0.40  # large runs report 35 to 45% of the bf16 peak
-SPEEDRUN_EVAL_EVERY = 1000  # steps between two validations, each of which holds the GPUs up as 20 steps would
+# Steps between two validations, each of which holds the GPUs up as 20 steps would. In one epoch every step's loss is
+# on unseen text already, so few are needed.
+SPEEDRUN_EVAL_EVERY = 2000
 
 
 # Assumptions about the stages besides pretraining. None has been timed on a GPU.
@@ -32,8 +34,11 @@ INSTALL_MINUTES, DOCTOR_MINUTES = 1.5, 1
 COMPILE_MINUTES = 2.5  # with fetching the kernels
 START_MINUTES = 1.5  # of a run whose code is in the compiler's cache: joining the ranks, and trying the kernels
 DOWNLOAD_BYTES_A_SECOND, CORES_A_GPU = 100e6, 12
-CORE_TOKENS, SFT_TOKENS = 158e6, 500e6
+SFT_TOKENS = 500e6
 CHAT_MINUTES = 3  # ChatCORE, the report, and loading each model to score it
+
+# Counted in CORE's prompts: all of them, and the 500 a task that are scored during a run.
+CORE_TOKENS, CAPPED_CORE_TOKENS = 158e6, 13.3e6
 
 # CPU seconds for one shard of ClimbMix's size, from `dev/node_rates.py`. Only the merges keep to one core.
 COUNTING_SECONDS, MERGING_SECONDS, PACKING_SECONDS = 11.2, 1.8, 13.7
@@ -161,7 +166,8 @@ def text_minutes(job: Job, gpus: int) -> float:
 def stage_hours(job: Job, training_hours: float, gpus: int = RECIPE_GPUS) -> dict[str, tuple[float, str]]:
     """Each stage's hours, and their reason. Those that compute go at pretraining's own speed."""
     a_token, text = training_hours / job.horizon.tokens, text_minutes(job, gpus)
-    scored = 2 * CORE_TOKENS + validations(job) * EVAL_TOKENS  # CORE in part during the run, and whole after it
+    scored = CORE_TOKENS + math.ceil(job.horizon.steps / SPEEDRUN_EVAL_EVERY) * EVAL_TOKENS
+    scored += math.ceil(job.horizon.steps / PretrainSettings.core_metric_every) * CAPPED_CORE_TOKENS
     share = 1 / 2 if job.fp8 else 1 / 3  # a forward pass is a third of the FLOPs, but never in fp8
     return {
         "set-up": (
@@ -178,10 +184,6 @@ def stage_hours(job: Job, training_hours: float, gpus: int = RECIPE_GPUS) -> dic
             f"{SFT_TOKENS / 1e6:.0f}M tokens, and {START_MINUTES} minutes to start",
         ),
     }
-
-
-def validations(job: Job) -> int:
-    return math.ceil(job.horizon.steps / SPEEDRUN_EVAL_EVERY)
 
 
 def traffic_bytes(job: Job, training_hours: float) -> tuple[int, int]:

@@ -111,6 +111,12 @@ class Dial:
             return {"source": source, "shards": shards, "mix": mix}
         return {"source": recipe.sources, "shards": shards or recipe.shards, "mix": mix or recipe.mix}
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether the text may be too little for one epoch. Validation then also chooses the best model."""
+        shards = self.count("SHARDS")
+        return bool(self.text("SOURCE") or (shards and shards < RECIPES[self.recipe or "d22"].shards))
+
     def flags(self, stage: str) -> list[str]:
         device, price = words(device_type=self.device_type), words(price=self.text("PRICE"))
         bundle, tasks = words(bundle=self.text("BUNDLE")), words(task_data=self.text("TASK_DATA"))
@@ -133,7 +139,8 @@ class Dial:
                 return words(max_seq_len=self.context)
             case "pretrain":
                 name = wandb and wandb + self.pipeline.base_name.removeprefix("base")
-                usual = [*self.size_flags, *words(eval_every=SPEEDRUN_EVAL_EVERY, wandb=name), *bundle, *device]
+                every = SPEEDRUN_EVAL_EVERY // 2 if self.may_repeat else SPEEDRUN_EVAL_EVERY
+                usual = [*self.size_flags, *words(eval_every=every, wandb=name), *bundle, *device]
                 longer = words(branch="base", num_iterations=self.count("LONGER")) if self.text("LONGER") else []
                 return [*usual, *self.words("PRETRAIN_FLAGS"), *longer]
             case "core":

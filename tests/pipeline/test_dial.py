@@ -43,7 +43,7 @@ def test_the_command_that_plan_prints_runs_what_it_priced(tmp_path, flags):
     (*variables, bash, script) = shlex.split(*plan["commands"])
     run = settings_by_stage(**dict(each.split("=", 1) for each in variables))
     job = make_job(run["pretrain"], run["tokenizer"].vocab_size, run["pack"].max_seq_len)
-    assert (bash, script) == ("bash", "runs/speedrun.sh") and run["pretrain"].eval_every == 1000
+    assert (bash, script) == ("bash", "runs/speedrun.sh") and run["pretrain"].eval_every == 2000
     ran = job.parameters, job.horizon.steps, job.flops, job.disk(run["data"].shards).text
     assert ran == (plan["parameters"], plan["steps"], plan["flops"], plan["download"])
     assert (run["doctor"].recipe, run["doctor"].shards) == (plan["recipe"], run["data"].shards)
@@ -54,6 +54,11 @@ def test_the_default_is_d22_as_it_was_published():
     assert (run["data"].source, run["data"].shards, run["pretrain"].recipe) == (("climbmix",), 170, "d22")
     assert (run["tokenizer"].vocab_size, run["tokenizer"].split, run["pack"].max_seq_len) == (49152, "record", 2048)
     assert settings_by_stage(ARCHITECTURE="qwen3")["tokenizer"].split is None
+
+
+def test_text_that_may_repeat_is_validated_more_often():
+    runs = settings_by_stage(), settings_by_stage(SHARDS="8"), settings_by_stage(SOURCE="builtin")
+    assert [run["pretrain"].eval_every for run in runs] == [2000, 1000, 1000]
 
 
 def test_a_path_with_spaces_stays_whole_and_a_users_flag_wins(tmp_path):
