@@ -1,5 +1,6 @@
 """From SFT's `--data`, task names or files with an optional `:EPOCHS`, to packed rows of conversations."""
 
+import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -37,6 +38,8 @@ from nanochat.train.scaling import require_whole_rows
 if TYPE_CHECKING:  # `inspect` opens sources without torch
     from nanochat.checkpoint import ModelFolder
     from nanochat.runtime.world import World
+
+MOST_REMEMBERED = 32_000_000  # bytes of a file's conversations
 
 
 @dataclass(frozen=True)
@@ -115,13 +118,33 @@ def open_source(
     if path.is_file():
         read = partial(read_conversations, path, encoding, skip_bad)
         checksum = file_sha256(path)[:16] + (f" as {encoding}" if encoding else "")
-        return ConversationSource(path.name, checksum, epochs, read, path)
+        return ConversationSource(path.name, checksum, epochs, remembered(read), path)
     require(
         name.partition("/")[0] in TASKS,
         f"{flag} {entry} is neither a file nor a task. The tasks are {', '.join(TASKS)}.",
     )
     task = open_task(name, task_data)
     return ConversationSource(name, task.fingerprint, epochs, task.conversations)
+
+
+def remembered(read: Callable[..., Iterator[Conversation]]) -> Callable[..., Iterator[Conversation]]:
+    """A run reads a file a dozen times, to size itself, hold some out and score. So a small one is kept parsed."""
+    kept: list[bytes] = []  # pickles are compact, and give each reader a copy of its own
+
+    def conversations(report: bool = False) -> Iterator[Conversation]:
+        if kept and not report:
+            yield from map(pickle.loads, kept)
+            return
+        pickles, room = [], MOST_REMEMBERED
+        for conversation in read(report=report):
+            if room > 0:
+                pickles.append(pickle.dumps(conversation))
+                room -= len(pickles[-1])
+            yield conversation
+        if room > 0:
+            kept[:] = pickles
+
+    return conversations
 
 
 def for_published(source: ConversationSource) -> ConversationSource:

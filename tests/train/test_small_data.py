@@ -23,6 +23,7 @@ from nanochat.tasks.catalog import open_task
 from nanochat.tasks.task import exact_problem
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import render_prompt, text_of
+from nanochat.train import sft_data
 from nanochat.train.sft_data import open_sources
 from tests.helpers import ROOT, command, in_process, metrics, missing, nanochat
 from tests.models import CPU, alone
@@ -35,6 +36,20 @@ def write_sums(file, count, *more):
     rows = [{"question": f"What is {n} plus 1?", "answer": "yes"} for n in range(count)]
     file.write_text("".join(json.dumps(row) + "\n" for row in [*rows, *more]))
     return file
+
+
+@pytest.mark.parametrize(("room", "readings"), [(10**6, 3), (500, 5)])
+def test_a_small_file_is_parsed_again_only_for_a_report(tmp_path, monkeypatch, room, readings):
+    file, read, calls = write_sums(tmp_path / "sums.jsonl", 20), sft_data.read_conversations, []
+    monkeypatch.setattr(sft_data, "MOST_REMEMBERED", room)
+    monkeypatch.setattr(sft_data, "read_conversations", lambda *given, report: calls.append(report) or read(*given))
+    source = sft_data.open_source(str(file), None)
+    next(source.conversations())  # a part must not pass for the whole
+    for report in (False, False, True, False):
+        conversations = list(source.conversations(report=report))
+        assert conversations == list(read(file))
+        conversations[0].clear()  # nor may one reader's changes reach the next
+    assert len(calls) == readings and calls.count(True) == 1
 
 
 def write_for(verb, file, count):
