@@ -27,6 +27,7 @@ from nanochat.run.saves import ADAPTER, checksum, open_part
 from nanochat.runtime.console import RunError, first_line, require, say
 from nanochat.runtime.files import atomic, file_sha256, read_record, remove, require_space, write_record
 
+STANDARD_TOKENS = 136  # that a standard block is checked on: past the shortest window that an edit could give it
 HERE = Path(__file__).parent
 RECORD = "nanochat_export.json"  # by which we know a folder that we may replace
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -249,8 +250,8 @@ def check_logits(source: ModelFolder, dtype: torch.dtype, folder: Path | None = 
         getattr(transformers, STANDARD_CLASSES[config.architecture]) if config.is_standard else NanochatGPTForCausalLM
     )
     length = min(config.window(0), 512) + 8  # past a short window
-    if config.is_standard:  # past its context our window slides, and other runtimes have none
-        length = min(length, config.context)
+    if config.is_standard:  # which has none. Past its context our window slides, and other runtimes' does not
+        length = min(STANDARD_TOKENS, config.context)
     tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     ours = source.load(torch.device("cpu"), dtype).float()(tokens)
     parts = {}
