@@ -16,7 +16,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nanochat.cli.verbs import parse_flags
 from nanochat.experiments.code import pinned, read_own_code
-from nanochat.experiments.experiment_flags import AT_THE_END, CompareSettings, ExperimentSettings, SweepSettings
+from nanochat.experiments.experiment_flags import (
+    AT_THE_END,
+    NOT_GIVEN,
+    CompareSettings,
+    ExperimentSettings,
+    SweepSettings,
+)
 from nanochat.remote.mirror import mirrored
 from nanochat.remote.store import StoreFailed
 from nanochat.run.finetune_settings import SourceSettings
@@ -50,7 +56,7 @@ LEFT_OUT_OF_ANY = "attention over long contexts, experiments, failed runs, data,
 DOCTOR_SECONDS = 100.0  # which leaves torchrun time to start and end within two minutes
 HIGHEST_PRICE = 10**6
 WATCH_SECONDS, REMOTE_WATCH_SECONDS = 5, 60
-TRIAL_DEFAULTS = "--eval-every=-1", "--sample-every=-1", "--core-metric-every=-1"
+TRIAL_DEFAULTS = f"--eval-every={NOT_GIVEN}", "--sample-every=-1", "--core-metric-every=-1"
 NOT_FOR_TRIALS = "--dir", "--name", "--seed", "--overwrite", "--profile"
 LENGTH_FLAGS = "--num-iterations", "--target-flops", "--target-param-data-ratio"
 

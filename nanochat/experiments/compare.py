@@ -9,7 +9,7 @@ import os
 import platform
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,7 +24,7 @@ from nanochat.evals.answers import right_answers
 from nanochat.evals.bundle import FOLDER_NAME, open_bundle
 from nanochat.experiments import judging, trial_runs
 from nanochat.experiments.code import ROOT, Code
-from nanochat.experiments.experiment_flags import AT_THE_END, CompareSettings
+from nanochat.experiments.experiment_flags import NOT_GIVEN, CompareSettings
 from nanochat.experiments.judging import Judgement
 from nanochat.experiments.revision import Revision, check_out, find_commit, run_compare_of
 from nanochat.experiments.trial_runs import Answers, TrialResult
@@ -114,7 +114,7 @@ def answers_to_choose_by(settings: CompareSettings) -> Answers:
 
 def eval_every(arm: Setup) -> int:
     given = arm.settings.eval_every
-    return math.ceil(arm.plan.horizon.steps / CURVE_POINTS) if given == AT_THE_END else given
+    return math.ceil(arm.plan.horizon.steps / CURVE_POINTS) if given == NOT_GIVEN else given
 
 
 # The baseline of another commit.
@@ -182,6 +182,7 @@ class Bench:
     world: World
     code: str
     answers: Answers
+    uncounted: dict[ModelConfig, int] = field(default_factory=dict)  # FLOPs, which take a forward pass to find
 
     def train(self, a: Setup, b: Setup, baseline: Arms) -> Arms:
         """At one size: all that `baseline` does not hold already."""
@@ -235,9 +236,10 @@ class Bench:
         return fingerprint(trial_runs.identity(arm) | self.conditions(arm) | {"--seed": None})
 
     def describe(self, arm: Setup) -> dict[str, Any]:
-        world, horizon = self.world, arm.plan.horizon
-        uncounted = world.on_main(lambda: uncounted_flops(arm.plan.model, horizon.row_length, world.device))
-        flops = trial_runs.flops(arm) + horizon.tokens * uncounted
+        world, model, horizon = self.world, arm.plan.model, arm.plan.horizon
+        if model not in self.uncounted:
+            self.uncounted[model] = world.on_main(lambda: uncounted_flops(model, horizon.row_length, world.device))
+        flops = trial_runs.flops(arm) + horizon.tokens * self.uncounted[model]
         return {"id": self.arm_id(arm), "steps": horizon.steps, "tokens": horizon.tokens, "flops": flops, "runs": []}
 
     def matching_steps(self, a: Setup, b: Setup, first: dict[str, Any]) -> int:

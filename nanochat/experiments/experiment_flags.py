@@ -11,6 +11,7 @@ from nanochat.runtime.hardware import DeviceSettings
 from nanochat.runtime.workspace import WorkspaceSettings
 
 AT_THE_END = 10**9  # an `every` that only the last step meets
+NOT_GIVEN = AT_THE_END + 1  # the same, except that `compare` then draws a curve
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,6 +44,11 @@ def test_flags_are_taken_as_people_type_them():
     assert parse_flags("sweep", ["--flags", "--depth 2"]).flags == "--depth 2"
 
 
+def test_a_trial_can_be_validated_at_its_end_alone(workspace):
+    result = compared(workspace, "--eval-every -1", "--matrix-lr 0.1", steps=2)
+    assert [[step for step, _ in result[arm]["runs"][0]["curve"]] for arm in "ab"] == [[2], [1, 2]]
+
+
 def test_trials_are_plain_runs_that_are_trained_once_and_leave_little(workspace, monkeypatch, capsys):
     before = set(workspace.iterdir())
     first = compared(workspace, "", "--unembedding-lr 0")
