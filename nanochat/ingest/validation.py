@@ -149,9 +149,10 @@ def found_in(training: Iterable[str], texts: list[str]) -> set[str]:
 
     def is_found(text: str) -> bool:
         its_windows, its_lines = marks[text]
-        is_copied, is_repeated = is_seen(its_windows), is_seen(its_lines) & ~is_common(its_lines)
+        is_copied, is_repeated = is_seen(its_windows), is_seen(its_lines)
         if not (is_copied.any() or is_repeated.any()):
             return False
+        is_repeated &= ~is_common(its_lines)
         for at in np.flatnonzero(is_common(its_windows)):
             is_copied[max(0, at - WINDOW) : at + WINDOW] = False
         in_windows = np.diff(np.flatnonzero(is_copied), prepend=-WINDOW).clip(max=WINDOW).sum()
