@@ -216,7 +216,7 @@ class Model:
         given, size = ids.tolist() if isinstance(ids, torch.Tensor) else ids, self._engine.tokenizer.vocab_size
 
         def is_token(each: object) -> bool:
-            return isinstance(each, Integral) and 0 <= int(each) < size
+            return isinstance(each, (int, Integral)) and 0 <= int(each) < size
 
         fine = isinstance(given, Iterable) and all(map(is_token, given))
         require(fine, f"Token ids must be a flat list of whole numbers from 0 to {size - 1}.")
