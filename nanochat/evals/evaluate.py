@@ -43,7 +43,7 @@ from nanochat.ingest.held_out import question_hash, trained_prompts
 from nanochat.kernels.accelerate import accelerate
 from nanochat.model_flags import ANSWERS_PER_TASK, EvalSettings
 from nanochat.runtime.console import RunError, UserError, require, require_positive, say
-from nanochat.runtime.files import file_sha256, fingerprint, read_record, require_writable, write_record, write_text
+from nanochat.runtime.files import fingerprint, read_record, require_writable, write_record, write_text
 from nanochat.runtime.hardware import STALL_SECONDS
 from nanochat.runtime.world import World, open_machine
 from nanochat.tasks.questions import is_file_name, open_reward
@@ -130,7 +130,7 @@ def run_core(settings: EvalSettings, world: World, dtype: torch.dtype) -> tuple[
         result = evaluate_core(scorer, bundle, world, settings.max_per_task, [label])
         return result.tasks[label], result.samples
 
-    tasks = {task.label: [repr(task), file_sha256(task.path)] for task in bundle.select(settings.task_names)}
+    tasks = {task.label: fingerprint(repr([task, task.examples()])) for task in bundle.select(settings.task_names)}
     conditions = folder and [folder.fingerprint, precision(settings, dtype), settings.max_per_task]
     results, samples = score_each(tasks, score, CoreSample, conditions, settings.dir, world)
     report = suite_report("CORE", [task.label for task in bundle.tasks], results, settings.max_per_task)
