@@ -33,7 +33,7 @@ for variable in set(os.environ) - USERS_VARIABLES:
 from dev.bench_llama import LlamaBench  # noqa: E402
 from dev.bench_stages import Bench  # noqa: E402
 from dev.peer import Report  # noqa: E402
-from nanochat.kernels.choose import seconds  # noqa: E402
+from nanochat.kernels.tuner import seconds  # noqa: E402
 from nanochat.model.config import count  # noqa: E402
 from nanochat.runtime.console import print_table  # noqa: E402
 from nanochat.runtime.files import write_text  # noqa: E402

@@ -17,7 +17,7 @@ import torch
 
 from dev.gpu_parts import Check, Report
 from dev.peer import ask_peer
-from nanochat.kernels.choose import FLASH_ATTENTION_3, attention_candidates
+from nanochat.kernels.gpu_attention import FLASH_ATTENTION_3, gpu_attentions
 from nanochat.runtime.files import write_text
 from nanochat.runtime.hardware import choose_device
 from nanochat.train.recipes import RECIPES
@@ -30,7 +30,7 @@ PEER_SECONDS = 130  # that upstream's step needs, most of it to compile
 
 def fetch_flash_attention_3() -> str:
     """Returns how it went."""
-    code = "from nanochat.kernels.choose import load_flash_attention_3; load_flash_attention_3()"
+    code = "from nanochat.kernels.gpu_attention import load_flash_attention_3; load_flash_attention_3()"
     try:
         result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=FETCH_SECONDS)
     except subprocess.TimeoutExpired:
@@ -98,7 +98,7 @@ def main() -> None:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     report: Report = {"version": 1, "torch": torch.__version__, "gpu": gpu, "toy": flags.toy, "parts": {}}
     deadline = time.monotonic() + TOTAL_SECONDS
-    if gpu and FLASH_ATTENTION_3 in attention_candidates(torch.device("cuda"), torch.bfloat16):
+    if gpu and FLASH_ATTENTION_3 in gpu_attentions(torch.device("cuda")):
         report["flash_attention_3"] = fetch_flash_attention_3()
         print(f"{FLASH_ATTENTION_3}: {report['flash_attention_3']}", flush=True)
     os.environ["HF_HUB_OFFLINE"] = "1"  # a node may have no network, and no part must wait for it

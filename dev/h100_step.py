@@ -32,9 +32,10 @@ from nanochat.data.rows import Batch
 from nanochat.kernels.accelerate import Kernels, accelerate, uncompiled
 from nanochat.kernels.assembly import graph_breaks, make_optimizer
 from nanochat.kernels.checks import TRITON_FILES, with_triton
-from nanochat.kernels.choose import CHUNK_LOGITS, make_compiler, torch_flash_attention
+from nanochat.kernels.choose import CHUNK_LOGITS, make_compiler
 from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.kernels.fp8_delayed import FUSED, MEASURED_STEPS, DelayedScaling, DelayedScalingOptimizer, Scales
+from nanochat.kernels.gpu_attention import torch_flash_attention
 from nanochat.model.config import ARCHITECTURES, build_model, count
 from nanochat.runtime.world import World
 from nanochat.train.hyperparams import LearningRates, PretrainSchedule, parameter_groups

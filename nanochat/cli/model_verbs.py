@@ -93,7 +93,8 @@ class FetchSettings(RemoteSettings, SourceSettings, DeviceSettings):
 def run_fetch(settings: FetchSettings) -> None:
     from nanochat.evals.bundle import open_bundle
     from nanochat.evals.chatcore import open_chat_tasks
-    from nanochat.kernels.choose import FLASH_ATTENTION_3, choose_kernels
+    from nanochat.kernels.choose import choose_kernels
+    from nanochat.kernels.gpu_attention import FLASH_ATTENTION_3
     from nanochat.runtime.world import open_machine
     from nanochat.train.sft_data import open_sources
 

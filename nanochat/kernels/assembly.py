@@ -2,10 +2,6 @@
 
 All of it happens before the first update, while a fault still costs nothing. A rehearsal, one forward and backward
 pass, shows whether a device batch fits. It also does the compiling, and finds a compiler that fails on the real model.
-
-Where several sound kernels exist, a `Tuner` times them on the run's own shapes and takes the fastest. The choices are
-stored with the run, and a resumed run keeps each for as long as its rivals are the same. The same file tells a reader
-what is in use, and why the rest is not. A CPU is never timed: there, two runs of one command must give the same bytes.
 """
 
 import gc
@@ -19,30 +15,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from nanochat.kernels import checks
-from nanochat.kernels.accelerate import Compiler, Kernels, accelerate, uncompiled
-from nanochat.kernels.choose import (
-    CrashedBefore,
-    announce,
-    choose_kernels,
-    failure_of,
-    fastest,
-    give_up_compiling,
-    leave_out,
-    on_trial,
-    works,
-)
+from nanochat.kernels.accelerate import Kernels, accelerate, uncompiled
+from nanochat.kernels.choose import announce, choose_kernels, failure_of, give_up_compiling, leave_out, works
+from nanochat.kernels.crashes import CrashedBefore, on_trial
 from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.kernels.fp8_delayed import DelayedScaling, DelayedScalingOptimizer, Scales
-from nanochat.model.attention import Attention
+from nanochat.kernels.tuner import Tuner
 from nanochat.model.config import ModelConfig
 from nanochat.model.layers import Transformer
 from nanochat.optim.plain import Group
 from nanochat.optim.sharded import ShardedOptimizer, add_rows
 from nanochat.runtime.console import RunError, first_line, say
-from nanochat.runtime.files import read_record, write_record
 from nanochat.runtime.hardware import is_out_of_memory
 from nanochat.runtime.world import World
 
@@ -131,7 +116,7 @@ def assemble(
                 shape = size, sizing.row_length
                 kernels = tuner.whole_passes(kernels, partial(run_pass, model, optimizer, shape), wishes.is_recipe)
                 if (size, kernels.chunk_logits) != checked:  # the run's real shapes have turned out to be others
-                    kernels = with_sound_triton(kernels, triton_in_use(kernels), size)
+                    kernels = with_sound_triton(kernels, checks.triton_in_use(kernels), size)
                 require_sound_gradients(model, kernels, world, shape)
                 tuner.save(kernels, size)
             announce(kernels, world, dtype, attention)
@@ -216,7 +201,7 @@ def fit_device_batch(
 
 def compiled_code(kernels: Kernels) -> str:
     """Its name on trial. Each step down has another, so that a crash rules out only one."""
-    if triton_in_use(kernels):
+    if checks.triton_in_use(kernels):
         return "compiled code with our Triton kernels"
     return f"compiled code with {kernels.fp8}" if kernels.fp8 else "compiled code"
 
@@ -225,8 +210,9 @@ def fit(
     kernels: Kernels, model: Transformer, optimizer: ShardedOptimizer, world: World, sizing: Sizing, size: int
 ) -> int:
     """`fit_device_batch` is the first to run the compiled model."""
+    may_crash = world.on_gpu and kernels.compile is not uncompiled
     try:
-        with nullcontext() if kernels.compile is uncompiled else on_trial(world, compiled_code(kernels)):
+        with on_trial(world, compiled_code(kernels)) if may_crash else nullcontext():
             return fit_device_batch(model, optimizer, kernels, world, sizing, size)
     except CrashedBefore as crash:
         raise CompilerFailed(crash) from None
@@ -256,13 +242,9 @@ def fp8_pays(kernels: Kernels, world: World) -> bool:
     return not slow
 
 
-def triton_in_use(kernels: Kernels) -> tuple[str, ...]:
-    return kernels.fp8.triton if isinstance(kernels.fp8, DelayedScaling) else ()
-
-
 def add_rows_for(kernels: Kernels) -> Callable[..., None]:
     """What the optimizer needs for the sparse gradients that these kernels' lookups give."""
-    return checks.triton_kernel("add_rows") if "add_rows" in triton_in_use(kernels) else add_rows
+    return checks.triton_kernel("add_rows") if "add_rows" in checks.triton_in_use(kernels) else add_rows
 
 
 def make_optimizer(
@@ -299,86 +281,3 @@ def require_sound_gradients(model: Transformer, kernels: Kernels, world: World, 
     release_memory()
     if failure:
         raise CompilerFailed(failure)
-
-
-def attend_and_back(attention: Attention, like: Tensor, window: int) -> None:
-    inputs = [torch.randn_like(like, requires_grad=True) for _ in "qkv"]
-    torch.autograd.grad(attention(inputs[0], inputs[1], inputs[2], window), inputs, inputs[0].detach())
-
-
-def by_window(kernels: dict[int, Attention]) -> Attention:
-    def attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-        return kernels[window](q, k, v, window)
-
-    return attention
-
-
-class Tuner:
-    def __init__(self, world: World, file: Path) -> None:
-        remedy = "Delete it to have the kernels timed again."
-        self.world, self.file = world, file
-        stored = world.on_main(lambda: read_record(file, "kernels", remedy) if file.exists() else {})
-        self.choices: dict[str, Any] = {key: stored[key] for key in stored if key not in ("format", "version")}
-
-    def save(self, kernels: Kernels | None = None, device_batch_size: int | None = None) -> None:
-        """Without `kernels`, the start has failed, and the reasons are all that there is to tell."""
-        device = self.world.device
-        self.choices |= {
-            "torch": str(torch.__version__),
-            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-            "in_use": kernels
-            and {
-                "attention": self.choices.get("attention"),
-                "fp8": kernels.fp8 and str(kernels.fp8),
-                "triton": triton_in_use(kernels),
-                "compiled": kernels.compile is not uncompiled,
-                "device_batch_size": device_batch_size,
-            },
-            "not_used": self.world.left_out,
-            "timed_ms": self.choices.get("timed_ms", {}) | self.world.timings,
-        }
-        self.world.on_main(lambda: write_record(self.file, "kernels", self.choices))
-
-    def attention(
-        self, kernels: Kernels, config: ModelConfig, shape: tuple[int, int], dtype: torch.dtype
-    ) -> tuple[Kernels, str]:
-        """With the fastest for each window, and their names."""
-        if self.choices.get("attention_rivals") != list(kernels.attentions):  # a better one may have come
-            self.choices |= {"attention_rivals": list(kernels.attentions), "attention": {}}
-        like = torch.empty(*shape, config.heads, config.head_dim, device=self.world.device, dtype=dtype)
-        chosen = self.choices["attention"]
-        for window in sorted({config.window(layer) for layer in range(config.depth)}):
-            if str(window) not in chosen:
-                rivals = {name: partial(attend_and_back, f, like, window) for name, f in kernels.attentions.items()}
-                chosen[str(window)] = fastest(self.world, f"attention, window {window}", rivals)
-        attention = by_window({int(window): kernels.attentions[name] for window, name in chosen.items()})
-        names = [f"{name} for window {window}" for window, name in chosen.items()]
-        alike = set(chosen.values())
-        return replace(kernels, attention=attention), alike.pop() if len(alike) == 1 else " and ".join(names)
-
-    def triton(self, sound: list[str], examples: checks.Examples, compile: Compiler) -> list[str]:
-        """Each in its fastest tiling, if that is no slower than its twin."""
-        faster = self.choices.setdefault("triton", {})
-        for kernel in dict.fromkeys(map(checks.untiled, sound)):
-            names = [name for name in sound if checks.untiled(name) == kernel]
-            if not all(name in faster for name in names):
-                best = checks.fastest_tiling(self.world, names, examples, compile)
-                faster |= {name: name == best for name in names}
-            if not any(faster[name] for name in names):
-                leave_out(self.world, f"the Triton kernel {kernel}", "its compiled twin was faster.")
-        return [name for name in sound if faster[name]]
-
-    def whole_passes(self, kernels: Kernels, run_pass: Callable[[Kernels], object], keep_fp8: bool) -> Kernels:
-        """The loss's chunks, and whether fp8 pays: each by timing whole micro-batches."""
-        if "chunk_logits" not in self.choices:
-            sizes = [kernels.chunk_logits, kernels.chunk_logits // 4] if kernels.chunk_logits else [None]
-            rivals = {size: partial(run_pass, replace(kernels, chunk_logits=size)) for size in sizes}
-            self.choices["chunk_logits"] = fastest(self.world, "logits in a chunk", rivals)
-        kernels = replace(kernels, chunk_logits=self.choices["chunk_logits"])
-        if kernels.fp8 and not keep_fp8 and "fp8_lost" not in self.choices:
-            both = {"fp8": partial(run_pass, kernels), "bf16": partial(run_pass, replace(kernels, fp8=None))}
-            self.choices["fp8_lost"] = fastest(self.world, "the precision", both) != "fp8"
-        if kernels.fp8 and self.choices.get("fp8_lost"):
-            leave_out(self.world, "fp8", "bf16 was faster.")
-            return replace(kernels, fp8=None)
-        return kernels

@@ -1,8 +1,8 @@
 """Checking fp8, our Triton kernels and compiled code against their twins, before a run trains on them.
 
 Inductor's reductions have given wrong gradients without any error (pytorch issues 193061 and 190796), and only at
-large sizes. So these checks take the run's real shapes. A Triton kernel is also timed on a GPU, against its compiled
-twin. On a CPU the kernels run only in Triton's interpreter, which TRITON_INTERPRET=1 turns on.
+large sizes. So these checks take the run's real shapes. On a CPU the Triton kernels run only in Triton's interpreter,
+which TRITON_INTERPRET=1 turns on.
 
 Shapes: B rows, T time, M = B·T tokens, C width, F the MLP's width, H heads, D head size, V vocabulary.
 """
@@ -21,15 +21,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from nanochat.kernels.accelerate import Compiler, Kernels, accelerate, uncompiled
-from nanochat.kernels.choose import (
-    FP8_TOLERANCE,
-    TOLERANCE,
-    compare,
-    fastest,
-    require_agreement,
-    require_exact_transpose,
-    works,
-)
+from nanochat.kernels.choose import TOLERANCE, compare, require_agreement, works
 from nanochat.kernels.chunked_loss import chunk_size, softmax_totals
 from nanochat.kernels.fp8 import E4M3, E5M2, Fp8Matrix, fp8_layers, fp8_linear, quantize
 from nanochat.kernels.fp8_delayed import FUSED, MEASURING_PASSES, DelayedScaling, Scales
@@ -62,8 +54,7 @@ TILINGS = {
     "rope_norm": ("128x8", "256x8", "128x4"),
     "capped_logits": ("128x8", "256x8"),
 }
-# Alone, this twin compiles well. In a real block it joins a norm's kernel and slows that, which a timing would miss.
-UNTIMED = ("transpose",)
+FP8_TOLERANCE = 0.15  # e5m2 keeps two bits of mantissa
 TWIN_TOLERANCE = 0.06  # a twin rounds to bf16 on the way, so a few values fall on the next fp8 number
 # Compiled code rounds in fewer places, and in fp8 a small difference tips some values to the next number.
 COMPILED_TOLERANCE, COMPILED_FP8_TOLERANCE = 0.1, 0.35
@@ -96,6 +87,12 @@ def can_run_triton(device: torch.device) -> bool:
 def fp8_works(world: World, dtype: torch.dtype) -> bool:
     trial = partial(compare, fp8_linear, F.linear, [(32, 128), (144, 128)], world.device, dtype, FP8_TOLERANCE)
     return works(world, "fp8", trial)
+
+
+def require_exact_transpose(values: Tensor, transposed: Tensor) -> None:
+    """A faulty assembler has spoiled only a few bytes of the second layout, which a tolerance would let through."""
+    if wrong := int((values.view(torch.uint8).t() != transposed.view(torch.uint8)).sum()):
+        raise ArithmeticError(f"{wrong:,} bytes of a transposed fp8 matrix differ from their source")
 
 
 def check_compiled_casts(config: ModelConfig, compile: Compiler, device: torch.device, dtype: torch.dtype) -> None:
@@ -186,18 +183,6 @@ def sound_triton_kernels(world: World, examples: Examples, names: Collection[str
     return [name for name, trial in trials.items() if works(world, f"the Triton kernel {name}", trial)]
 
 
-def fastest_tiling(world: World, names: list[str], examples: Examples, compile: Compiler) -> str | None:
-    """Of one kernel. None if its twin is faster still."""
-    kernel = untiled(names[0])
-    if kernel in UNTIMED:
-        return kernel
-    arguments = next(examples.of(kernel))
-    plain = twin(kernel) if kernel == "add_rows" else compile(twin(kernel))  # each as it would really run
-    ours = {f"the Triton kernel {name}": name for name in names}
-    rivals = {rival: partial(triton_kernel(name), *arguments) for rival, name in ours.items()}
-    return ours.get(fastest(world, kernel, rivals | {f"the twin of {kernel}": partial(plain, *arguments)}, repeats=10))
-
-
 def needed(names: Collection[str], model: Transformer, fp8: DelayedScaling) -> list[str]:
     """Without the kernels that nothing in this model would call, or could."""
     has_mlp, has_qkv = "Block.mlp" in fp8.fused, "SelfAttention.qkv" in fp8.fused
@@ -218,6 +203,10 @@ def with_triton(kernels: Kernels, names: Collection[str]) -> Kernels:
     ops = Fp8Ops(**{untiled(name): triton_kernel(name) for name in names if name != "add_rows"})
     lookup = partial(F.embedding, sparse="add_rows" in names)
     return replace(kernels, fp8=replace(kernels.fp8, triton=tuple(names), ops=ops), embedding=lookup)
+
+
+def triton_in_use(kernels: Kernels) -> tuple[str, ...]:
+    return kernels.fp8.triton if isinstance(kernels.fp8, DelayedScaling) else ()
 
 
 def check_fused_method(twin: str, module: nn.Module, config: ModelConfig, device: torch.device) -> None:

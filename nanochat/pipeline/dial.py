@@ -184,7 +184,7 @@ def launch(dial: Dial, command: list[str], variables: Mapping[str, str] = {}, lo
 
 
 def a_kernel_crashed_since(start: float) -> bool:
-    from nanochat.kernels.choose import notes_folder  # here, since it loads torch
+    from nanochat.kernels.crashes import notes_folder  # here, since it loads torch
 
     return any(note.stat().st_mtime >= start for note in notes_folder().glob("*"))
 

@@ -7,9 +7,10 @@ comes to the same verdict, and changes before its first step.
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nanochat.kernels.assembly import CompilerFailed, Sizing, Tuner, fit, require_sound_gradients
+from nanochat.kernels.assembly import CompilerFailed, Sizing, fit, require_sound_gradients
 from nanochat.kernels.choose import leave_out
 from nanochat.kernels.fp8 import DynamicScaling
+from nanochat.kernels.tuner import Tuner
 
 if TYPE_CHECKING:
     from nanochat.run.trainer import Trainer

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from nanochat.kernels import assembly, checks, choose
+from nanochat.kernels import assembly, checks, choose, tuner
 from nanochat.kernels.accelerate import accelerate, uncompiled
 from nanochat.kernels.assembly import Sizing, Wishes
-from nanochat.kernels.choose import cudnn_attention, make_compiler
+from nanochat.kernels.choose import make_compiler
 from nanochat.kernels.fp8 import quantize
+from nanochat.kernels.gpu_attention import cudnn_attention
 from nanochat.model.attention import sdpa_attention
 from nanochat.model.gpt import Block
 from nanochat.runtime.console import RunError
@@ -23,10 +24,14 @@ from tests.models import FAST, alone, random_model
 COSTS = {("a", 128): 1, ("b", 128): 0.99, ("a", 256): 2, ("b", 256): 1, ("c", 128): 0.5, ("c", 256): 0.5}
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_crash(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     used, events = [], []
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def kernel(name):
         return lambda q, k, v, window: used.append((name, window)) or sdpa_attention(q, k, v, window)
@@ -35,11 +40,11 @@ def start(tmp_path, monkeypatch):
         def seconds(work, device, repeats):
             used.clear()
             work()
-            if work.func is assembly.attend_and_back:
+            if work.func is tuner.attend_and_back:
                 return costs[used[0]]
             return 1 + bool(costs) * 0.5 * bool(work.args[-1].fp8)  # fp8 loses
 
-        monkeypatch.setattr(choose, "seconds", timer or seconds)
+        monkeypatch.setattr(tuner, "seconds", timer or seconds)
         monkeypatch.setattr(World, "on_gpu", True)
         monkeypatch.setattr(assembly, "HEADROOM", 0)
         monkeypatch.setattr(choose, "compiler_for", lambda device: compiler)
@@ -126,12 +131,12 @@ def test_a_triton_kernel_that_is_slower_than_its_twin_gives_way_and_is_not_timed
     examples = checks.Examples(random_model(aspect_ratio=64).config, 1, 16, None, alone().device, torch.float32)
     costs = {"cast": 2, "rope_norm": 0.5, "transpose": 2}
     monkeypatch.setattr(checks, "triton_kernel", lambda name: lambda *_: costs[name])
-    monkeypatch.setattr(choose, "seconds", lambda work, *_: result if isinstance(result := work(), int | float) else 1)
+    monkeypatch.setattr(tuner, "seconds", lambda work, *_: result if isinstance(result := work(), int | float) else 1)
     for _ in range(2):
-        tuner = assembly.Tuner(alone(), tmp_path / "kernels.json")
-        assert tuner.triton(["cast", "transpose", "rope_norm"], examples, uncompiled) == ["transpose", "rope_norm"]
+        timer = tuner.Tuner(alone(), tmp_path / "kernels.json")
+        assert timer.triton(["cast", "transpose", "rope_norm"], examples, uncompiled) == ["transpose", "rope_norm"]
         assert "Not using the Triton kernel cast: its compiled twin was faster" in capsys.readouterr().err
-        tuner.save()
+        timer.save()
         costs.clear()
 
 
@@ -211,15 +216,15 @@ def test_collectives_run_before_the_rehearsal_and_its_memory_is_given_back(start
 
 
 def test_the_slowest_rank_counts_and_a_failing_rival_loses(monkeypatch):
-    assert choose.fastest(alone(), "it", {"broken": lambda: 1 / 0, "sound": lambda: 1}) == "sound"
+    assert tuner.fastest(alone(), "it", {"broken": lambda: 1 / 0, "sound": lambda: 1}) == "sound"
     world = alone()
-    world.gather = lambda mine: [mine, {1: 9, 2: 2}[mine]]
-    monkeypatch.setattr(choose, "seconds", lambda work, *_: work())
-    assert choose.fastest(world, "it", {"quick here": lambda: 1, "even": lambda: 2}) == "even"
+    world.gather = lambda mine: [mine, {1: 9, 2: 2}.get(mine)]
+    monkeypatch.setattr(tuner, "seconds", lambda work, *_: work())
+    assert tuner.fastest(world, "it", {"quick here": lambda: 1, "even": lambda: 2}) == "even"
 
 
 def test_kernels_chosen_by_window_trace_without_a_break():
-    attention = make_compiler("aot_eager")(assembly.by_window({8: sdpa_attention, 64: cudnn_attention}))
+    attention = make_compiler("aot_eager")(tuner.by_window({8: sdpa_attention, 64: cudnn_attention}))
     q = torch.empty(2, 64, 2, 128, device="meta", dtype=torch.bfloat16, requires_grad=True)
     for window in (8, 64):
         (gradient,) = torch.autograd.grad(attention(q, q * 2, q * 3, window).sum(), q)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nanochat.kernels import checks, choose
+from nanochat.kernels import checks, choose, gpu_attention
 from nanochat.kernels.accelerate import uncompiled
 from nanochat.kernels.assembly import make_optimizer
 from nanochat.kernels.checks import fp8_works
@@ -70,7 +70,7 @@ def test_the_outside_kernels_are_called_as_published(source, monkeypatch):
     hub = SimpleNamespace(get_kernel=lambda name, revision: {"kernels-community/flash-attn3": module}[name])
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     monkeypatch.setitem(sys.modules, *(("kernels", hub) if source == "hub" else (source, module)))
-    attention = (choose.load_flash_attention_2 if source == "flash_attn" else choose.load_flash_attention_3)()
+    attention = getattr(gpu_attention, f"load_flash_attention_{2 if source == 'flash_attn' else 3}")()
     q = torch.randn(1, 9, 2, 4)
     torch.testing.assert_close(attention(q, q, q, 3), sdpa_attention(q, q, q, 3))
 
@@ -104,14 +104,14 @@ def test_the_download_is_tried_again_and_only_ever_asks_for_a_commit(monkeypatch
 
     monkeypatch.setitem(sys.modules, "kernels", SimpleNamespace(get_kernel=get_kernel))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(choose.time, "sleep", pauses.append)
+    monkeypatch.setattr(gpu_attention.time, "sleep", pauses.append)
     succeeds_at = 5
-    assert choose.flash_attention_3_from_hub() == "the module" and sum(pauses) >= 10
+    assert gpu_attention.flash_attention_3_from_hub() == "the module" and sum(pauses) >= 10
     assert all(re.fullmatch("[0-9a-f]{40}", revision) for revision in asked)
     asked.clear()
     succeeds_at = 100
     with pytest.raises(ConnectionError, match=r"503 number 1$"):
-        choose.flash_attention_3_from_hub()
+        gpu_attention.flash_attention_3_from_hub()
 
 
 def test_fetch_is_not_ready_without_flash_attention_3(tmp_path, monkeypatch, capsys):

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from nanochat.kernels import choose
-from nanochat.kernels.choose import fastest, works
+from nanochat.kernels import crashes
+from nanochat.kernels.choose import works
+from nanochat.kernels.tuner import fastest
 from nanochat.runtime.world import World
 from tests.helpers import ROOT
 from tests.models import alone
@@ -61,7 +62,7 @@ def test_what_crashed_or_hung_is_not_tried_again(kernel, message, capsys):
     result = attempt(kernel)
     assert result.returncode and re.search(message, result.stderr), result.stderr
     assert works(alone(), "the sound one", lambda: None) and not works(alone(), "the kernel", sys.exit)
-    assert f"crashed or hung on this machine. Delete {choose.notes_folder()}" in capsys.readouterr().err
+    assert f"crashed or hung on this machine. Delete {crashes.notes_folder()}" in capsys.readouterr().err
     assert fastest(alone(), "it", {"the kernel": sys.exit, "its twin": lambda: None}) == "its twin"
 
 
@@ -80,6 +81,6 @@ def test_long_work_that_moves_and_a_long_download_are_no_stall(work):
 
 
 def test_a_trial_that_is_still_going_on_elsewhere_is_no_crash_and_a_failure_leaves_no_note():
-    with choose.on_trial(alone(), "the kernel"):
+    with crashes.on_trial(alone(), "the kernel"):
         assert works(alone(), "the kernel", lambda: None)
-    assert not works(alone(), "the kernel", lambda: 1 / 0) and not list(choose.notes_folder().iterdir())
+    assert not works(alone(), "the kernel", lambda: 1 / 0) and not list(crashes.notes_folder().iterdir())

@@ -142,7 +142,7 @@ def test_the_budget_kills_a_stage_that_is_deaf(node, tmp_path):
 
 
 def test_a_stage_is_repeated_only_after_a_kernel_crashed_in_its_trial(node, tmp_path):
-    crash = "import os; from nanochat.kernels.choose import noted; n = noted('fp8'); n.__enter__(); os._exit(1)"
+    crash = "import os; from nanochat.kernels.crashes import noted; n = noted('fp8'); n.__enter__(); os._exit(1)"
     once = f'[ -e {tmp_path}/once ] || {{ touch {tmp_path}/once; exec python -c "{crash}"; }}'
     script, env = node(doctor=once, tokenizer="exit 1")
     assert run(script, env | {"XDG_CACHE_HOME": str(tmp_path)}).returncode == 1

@@ -21,7 +21,8 @@ from nanochat.cli.verbs import parse_flags
 from nanochat.kernels import accelerate as accelerating
 from nanochat.kernels import assembly
 from nanochat.kernels.accelerate import Kernels, accelerate
-from nanochat.kernels.choose import CHUNK_LOGITS, make_compiler, torch_flash_attention
+from nanochat.kernels.choose import CHUNK_LOGITS, make_compiler
+from nanochat.kernels.gpu_attention import torch_flash_attention
 from nanochat.kernels.small_weights import NF4, CodedMatrix, freeze_matrices, frozen_linear
 from nanochat.model.config import build_model
 from nanochat.model.lora import add_adapters
