@@ -19,6 +19,7 @@ from nanochat.kernels.accelerate import Compiler, Kernels, accelerate
 from nanochat.kernels.choose import TOLERANCE, require_agreement
 from nanochat.model.cache import KVCache
 from nanochat.model.layers import Transformer
+from nanochat.optim.arriving import receive
 from nanochat.runtime.console import first_line, say
 
 FixedStep = Callable[[Tensor, Tensor], Tensor]  # (B, 1) tokens and (B,) lengths -> (B, V) logits
@@ -30,6 +31,7 @@ def decode(model: Transformer, cache: KVCache, tokens: Tensor, lengths: Tensor) 
 
 def fixed_step(model: Transformer, cache: KVCache, compile: Compiler) -> FixedStep:
     """It takes any number of the cache's first rows. Make it while they are empty: recording writes to them."""
+    receive(model.parameters())  # in RL they may still be arriving, and the compiler cannot trace the wait
 
     def all_rows(tokens: Tensor, lengths: Tensor) -> Tensor:
         return compile(decode)(model, cache, tokens, lengths)

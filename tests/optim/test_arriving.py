@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +12,14 @@ import pytest
 import torch
 from torch import nn
 
+from nanochat.inference.engine import Request
+from nanochat.inference.load import fast_engine
 from nanochat.kernels.accelerate import accelerate
 from nanochat.kernels.choose import make_compiler
 from nanochat.optim.arriving import expect
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.runtime.world import World
+from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.hyperparams import FinetuneSchedule, LearningRates, parameter_groups
 from nanochat.train.loop import train
 from tests.helpers import ROOT
@@ -83,6 +87,18 @@ def test_arriving_weights_compile_nothing_new():
     first, second = (len(graphs) for _ in steps_on_one_of_two(replace(FAST, compile=compile), []))
     assert first == second > 0
     torch.compiler.reset()
+
+
+@pytest.mark.slow
+def test_rollouts_keep_their_compiled_decoding_step_while_weights_arrive(capsys):
+    tokenizer, graphs = Tokenizer([bytes([byte]) for byte in range(256)]), []
+    model = random_model(vocab_size=tokenizer.vocab_size)
+    compile = make_compiler(lambda graph, inputs: graphs.append(graph) or graph.forward)
+    engine = fast_engine(model, tokenizer, replace(FAST, compile=compile), 2, fixed_shapes=True)
+    for _ in range(2):
+        engine.generate([Request([1, 2, 3], 2)] * 2)
+        expect(model.parameters(), threading.Lock().locked)  # like NCCL's wait, it cannot be traced
+    assert not capsys.readouterr().err and engine.sound and len(graphs) == 1
 
 
 @pytest.mark.slow
