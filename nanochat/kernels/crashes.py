@@ -56,11 +56,12 @@ def noted(name: str) -> Iterator[None]:
             path.parent.mkdir(parents=True, exist_ok=True)
             note = stack.enter_context(path.open("a"))
             fcntl.flock(note, fcntl.LOCK_EX)
-            print(name, end="", file=note, flush=True)
-            # To be stopped from outside is not the kernel's fault. The stack that such a signal adds voids the note.
+            # To be stopped from outside is not the kernel's fault. The stacks that such a signal adds void the note.
+            # We ask for those of all threads, since the signal may reach one of NCCL's, which has none in Python.
             for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
-                faulthandler.register(stop, note, all_threads=False, chain=True)
+                faulthandler.register(stop, note, all_threads=True, chain=True)
                 stack.callback(faulthandler.unregister, stop)
+            print(name, end="", file=note, flush=True)
         is_lost = False
         try:
             yield

@@ -29,9 +29,16 @@ def think(seconds):
 def nested(depth):
     nested(depth - 1) if depth else time.sleep(0.013)
 
+def stop_through_a_librarys_thread():
+    libc = ctypes.CDLL(None)
+    libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # as Python does while it starts the assembler
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.3)
+
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 World.on_gpu = True
-with join_world(torch.device("cpu"), stall_seconds=0.5) as world:
+with join_world(torch.device("cpu"), stall_seconds=None if "thread" in sys.argv[1] else 0.5) as world:
     works(world, "the sound one", lambda: None)
     works(world, "the kernel", lambda: eval(sys.argv[1]))
 """
@@ -67,9 +74,12 @@ def test_what_crashed_or_hung_is_not_tried_again(kernel, message, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize(
+    "stop",
+    ["signal.raise_signal(signal.SIGTERM)", "signal.raise_signal(signal.SIGINT)", "stop_through_a_librarys_thread()"],
+)
 def test_a_stop_from_outside_is_not_held_against_the_kernel(stop):
-    assert attempt(f"signal.raise_signal(signal.{stop})").returncode
+    assert attempt(stop).returncode
     assert works(alone(), "the kernel", lambda: None)
 
 
