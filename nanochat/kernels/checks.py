@@ -9,7 +9,9 @@ Shapes: B rows, T time, M = B·T tokens, C width, F the MLP's width, H heads, D 
 
 import copy
 import importlib
+import math
 import os
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +31,7 @@ from nanochat.kernels.fp8_ops import Fp8Ops, rotate_and_norm
 from nanochat.model.config import ModelConfig, Role, build_model, round_up
 from nanochat.model.gpt import GPT, QK_GAIN
 from nanochat.model.layers import Transformer, declared_parameters, rms, rope_angles
-from nanochat.model.loss import IGNORE
+from nanochat.model.loss import IGNORE, Tail
 from nanochat.optim.plain import StepSettings
 from nanochat.optim.sharded import Bucket, ShardedOptimizer, add_rows, worth_compiling
 from nanochat.runtime.world import World
@@ -56,6 +58,7 @@ TILINGS = {
 }
 FP8_TOLERANCE = 0.15  # e5m2 keeps two bits of mantissa
 TWIN_TOLERANCE = 0.06  # a twin rounds to bf16 on the way, so a few values fall on the next fp8 number
+RUN, RUN_TOLERANCE = 128, 0.3  # of so many neighbouring values. In e5m2, the next number is up to a quarter away
 # Compiled code rounds in fewer places, and in fp8 a small difference tips some values to the next number.
 COMPILED_TOLERANCE, COMPILED_FP8_TOLERANCE = 0.1, 0.35
 
@@ -123,11 +126,12 @@ class Examples:
         config, device, dtype = self.config, self.device, self.dtype
         B, T, C, V = self.rows, self.row_length, config.width, config.padded_vocab_size
         M, by_head = round_up(B * T, 16), (B, round_up(T, 16), config.heads, config.head_dim)
-        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        # Other values for each tiling: what one leaves unwritten may still hold the results of the one before.
+        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         random = partial(torch.randn, generator=generator, device=device, dtype=dtype)
         number = partial(torch.full, (), device=device, dtype=torch.float32)
         rope = rope_angles(torch.arange(by_head[1], device=device)[None], config.head_dim, dtype)
-        chunk = chunk_size(M, V, self.chunk_logits or M * V)
+        chunk, tail = chunk_size(M, V, self.chunk_logits or M * V), Tail(config.vocab_size // 4, config.vocab_size)
         match untiled(name):
             case "cast":
                 yield random(M, C), number(150), E4M3
@@ -145,14 +149,21 @@ class Examples:
                 outputs = [each for _ in "qk" for each in rotate_and_norm(3 * random(by_head), rope, QK_GAIN)]
                 yield [random(by_head) for _ in "qkv"], outputs, rope, QK_GAIN, number(2e4)
             case "capped_logits":
-                yield quantize(random(chunk, C)), quantize(2 * random(V, C) / C**0.5), config.vocab_size, None, dtype
-            case "capped_loss":
+                yield quantize(random(chunk, C)), quantize(2 * random(V, C) / C**0.5), config.vocab_size, tail, dtype
+            case "capped_loss":  # a few tokens are likely, or the probabilities would vanish beside the targets
                 targets = torch.randint(config.vocab_size, (chunk,), generator=generator, device=device)
-                raw, targets = 8 * random(chunk, V), targets.masked_fill(targets % 7 == 0, IGNORE)
-                yield raw, softmax_totals(raw[:, : config.vocab_size], None), targets, config.vocab_size, None
+                raw, targets = 5 * random(chunk, V) - 15, targets.masked_fill(targets % 7 == 0, IGNORE)
+                yield raw, softmax_totals(raw[:, : config.vocab_size], tail), targets, config.vocab_size, tail
             case "add_rows":  # a few tokens are common, as in text
                 tokens = (V ** torch.rand(M, generator=generator, device=device)).long() - 1
                 yield random(V, C), tokens, random(M, C)
+
+
+def require_every_run_to_agree(got: Tensor, truth: Tensor) -> None:
+    """A race or a wrong edge spoils a few tiles of thousands, which hardly shows in the norm of them all."""
+    got, truth = (each.float().reshape(-1, math.gcd(RUN, each.numel())) for each in (got, truth))
+    if wrong := int(((got - truth).norm(dim=1) > RUN_TOLERANCE * truth.norm(dim=1)).sum()):
+        raise ArithmeticError(f"it differs from its plain twin in {wrong:,} of {len(truth):,} runs of values")
 
 
 def check_triton_kernel(name: str, examples: Examples) -> None:
@@ -172,6 +183,7 @@ def check_triton_kernel(name: str, examples: Examples) -> None:
     for arguments in examples.of(name):
         for got, truth in zip(results(triton_kernel(name), *arguments), results(twin(name), *arguments), strict=True):
             require_agreement(got, truth, TWIN_TOLERANCE if examples.dtype == torch.bfloat16 else 0.01)
+            require_every_run_to_agree(got, truth)
 
 
 def sound_triton_kernels(world: World, examples: Examples, names: Collection[str]) -> list[str]:

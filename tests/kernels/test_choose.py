@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nanochat.kernels import checks, choose, gpu_attention
+from nanochat.kernels import checks, choose, fp8_ops, gpu_attention
 from nanochat.kernels.accelerate import uncompiled
 from nanochat.kernels.assembly import make_optimizer
 from nanochat.kernels.checks import fp8_works
 from nanochat.kernels.choose import compiler_for, make_compiler
 from nanochat.model.attention import plain_attention, sdpa_attention
+from nanochat.model.config import ModelConfig
 from nanochat.optim.adamw import AdamW
 from nanochat.optim.muon import Muon
 from nanochat.train.hyperparams import LearningRates, parameter_groups
@@ -47,6 +48,49 @@ def test_a_kernel_that_loads_and_fails_gives_way(kernel, reason, dtype, monkeypa
     assert kernels.attention is sdpa_attention and kernels.chunk_logits
     message = capsys.readouterr().err
     assert "Not using the best" in message and reason in message
+
+
+def one_tile_unwritten(*arguments):
+    matrix, seen = fp8_ops.cast(*arguments)
+    matrix.values[64:128, :128] = matrix.transposed[:128, 64:128] = 0
+    return matrix, seen
+
+
+def without_the_softmax(raw, totals, *rest):
+    return fp8_ops.capped_loss(raw, totals, *rest)[0], fp8_ops.capped_loss(raw, totals * torch.inf, *rest)[1]
+
+
+def with_too_much_softmax(raw, totals, *rest):
+    return fp8_ops.capped_loss(raw, totals, *rest)[0], fp8_ops.capped_loss(raw, totals / 1.25, *rest)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "tokens"),
+    [
+        ("cast", one_tile_unwritten, 2**15),
+        ("capped_loss", without_the_softmax, 32),
+        ("capped_loss", with_too_much_softmax, 32),
+    ],
+)
+def test_a_fault_that_is_small_beside_a_real_runs_tensor_is_refused(name, kernel, tokens, monkeypatch):
+    config = ModelConfig(vocab_size=49_152, depth=1, width=128, head_dim=128, mlp_width=128, context=tokens)
+    examples = checks.Examples(config, 1, tokens, None, CPU, torch.bfloat16)
+    monkeypatch.setattr(checks, "triton_kernel", lambda name: kernel)
+    with pytest.raises(ArithmeticError, match="differs"):
+        checks.check_triton_kernel(name, examples)
+
+
+def test_a_tiling_that_writes_nothing_does_not_pass_on_what_the_last_one_left_in_memory(monkeypatch):
+    examples, memory = checks.Examples(random_model(aspect_ratio=64).config, 1, 16, None, CPU, torch.bfloat16), []
+
+    def kernel(*arguments):
+        memory.append(fp8_ops.squared_relu(*arguments))
+        return memory[0]
+
+    monkeypatch.setattr(checks, "triton_kernel", lambda name: kernel)
+    checks.check_triton_kernel("squared_relu", examples)
+    with pytest.raises(ArithmeticError, match="differs"):
+        checks.check_triton_kernel("squared_relu 256x8", examples)
 
 
 def test_without_fp8_hardware_the_run_goes_on_without(monkeypatch, capsys):

@@ -47,32 +47,31 @@ def squash(raw: Tile, CAP: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def weighted(logits: Tile, columns: Tile, FIRST_DRAWN: tl.constexpr, OFFSET: tl.constexpr) -> Tile:
-    if OFFSET != 0:
-        logits += tl.where(columns >= FIRST_DRAWN, OFFSET, 0.0)
-    return logits
+def log_weights(columns: Tile, vocab_size: Scalar, first_drawn: Scalar, offset: Scalar) -> Tile:
+    """Padding counts for nothing in the softmax, and a drawn class for many. These are no constants of the compiler's,
+    so the machine code that is checked at the start is also that of a sampled softmax."""
+    return tl.where(columns < vocab_size, tl.where(columns < first_drawn, 0.0, offset), -float("inf"))
 
 
 @triton.jit
 def head_kernel(
     x: Descriptor, head: Descriptor, unscale: Pointer, raw: Descriptor, shares: Pointer, M: Scalar, N: Scalar,
-    vocab_size: Scalar, CAP: tl.constexpr, FIRST_DRAWN: tl.constexpr, OFFSET: tl.constexpr, K: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    vocab_size: Scalar, first_drawn: Scalar, offset: Scalar, CAP: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     total, row, column = product_tile(x, head, M, N, K, ROWS, COLUMNS, FAST=True)
     rounded = (total * tl.load(unscale)).to(raw.dtype)  # as the gradient will see it, so probabilities add up to 1
     raw.store([row, column], rounded)
     rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)[None, :]
-    logits = weighted(2 * CAP * squash(rounded, CAP), columns, FIRST_DRAWN, OFFSET)
-    share = tl.sum(tl.where(columns < vocab_size, tl.exp(logits), 0.0), axis=1)
-    tl.store(shares + column // COLUMNS * M + rows, share, mask=rows < M)
+    logits = 2 * CAP * squash(rounded, CAP) + log_weights(columns, vocab_size, first_drawn, offset)
+    tl.store(shares + column // COLUMNS * M + rows, tl.sum(tl.exp(logits), axis=1), mask=rows < M)
 
 
 @triton.jit
 def gradient_kernel(
     raw: Pointer, targets: Pointer, totals: Pointer, values: Pointer, transposed: Pointer, M: Scalar, N: Scalar,
-    vocab_size: Scalar, CAP: tl.constexpr, FIRST_DRAWN: tl.constexpr, OFFSET: tl.constexpr, SCALE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    vocab_size: Scalar, first_drawn: Scalar, offset: Scalar, CAP: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -81,11 +80,10 @@ def gradient_kernel(
     inverse_total = 1 / tl.load(totals + rows, mask=rows < M, other=1.0)[:, None]
     squashed = squash(tl.load(raw + rows[:, None].to(tl.int64) * N + columns[None, :], mask=inside, other=0.0), CAP)
 
-    logits = weighted(2 * CAP * squashed, columns[None, :], FIRST_DRAWN, OFFSET)
+    logits = 2 * CAP * squashed + log_weights(columns[None, :], vocab_size, first_drawn, offset)
     error = tl.exp(logits) * inverse_total - (columns[None, :] == target).to(tl.float32)
     gradient = error * (4 * SCALE * squashed * (1 - squashed))  # times the cap's slope
-    counts = (target >= 0) & (columns[None, :] < vocab_size)
-    store_both(values, transposed, tl.where(counts, gradient, 0.0), rows, columns, M, N, inside)
+    store_both(values, transposed, tl.where(target >= 0, gradient, 0.0), rows, columns, M, N, inside)
 
 
 @operator
@@ -95,9 +93,8 @@ def head_product(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     M, N, tile = len(x), len(head), [rows, COLUMNS]
     raw, shares = x.new_empty(M, N, dtype=dtype), unscale.new_empty(triton.cdiv(N, COLUMNS), M)
-    rest: dict[str, Any] = {"vocab_size": vocab_size, "CAP": LOGIT_CAP}
-    rest |= {"FIRST_DRAWN": vocab_size - drawn, "OFFSET": offset}
-    launch_product(head_kernel, x, head, tile, warps, [unscale], [Tiled(raw, tile), shares], **rest)
+    rest: dict[str, Any] = {"vocab_size": vocab_size, "first_drawn": vocab_size - drawn, "offset": offset}
+    launch_product(head_kernel, x, head, tile, warps, [unscale], [Tiled(raw, tile), shares], **rest, CAP=LOGIT_CAP)
     return raw, shares
 
 
@@ -109,7 +106,7 @@ def logit_gradients(
     outputs = raw.new_empty(M, N, dtype=E5M2), raw.new_empty(N, M, dtype=E5M2)
     grid = triton.cdiv(M, ROWS), triton.cdiv(N, COLUMNS)
     rest = {"M": M, "N": N, "vocab_size": vocab_size, "CAP": LOGIT_CAP, "SCALE": LOSS_SCALE}
-    rest |= {"FIRST_DRAWN": vocab_size - drawn, "OFFSET": offset}
+    rest |= {"first_drawn": vocab_size - drawn, "offset": offset}
     launch(gradient_kernel, grid, [raw, targets, totals], [*outputs], **rest, ROWS=ROWS, COLUMNS=COLUMNS, num_warps=8)
     return outputs
 
