@@ -112,11 +112,16 @@ def cast_kernel(
 
 
 @triton.jit
-def transpose_kernel(source: Pointer, transposed: Pointer, M: Scalar, N: Scalar, SIDE: tl.constexpr) -> None:
-    rows, columns = tl.program_id(0) * SIDE + tl.arange(0, SIDE), tl.program_id(1) * SIDE + tl.arange(0, SIDE)
+def transpose_tile(source: Pointer, transposed: Pointer, rows: Tile, columns: Tile, M: Scalar, N: Scalar) -> None:
     inside = (rows[:, None] < M) & (columns[None, :] < N)
     x = tl.load(source + rows[:, None].to(tl.int64) * N + columns[None, :], mask=inside)
     tl.store(transposed + columns[None, :].to(tl.int64) * M + rows[:, None], x, mask=inside)
+
+
+@triton.jit
+def transpose_kernel(source: Pointer, transposed: Pointer, M: Scalar, N: Scalar, SIDE: tl.constexpr) -> None:
+    rows, columns = tl.program_id(0) * SIDE + tl.arange(0, SIDE), tl.program_id(1) * SIDE + tl.arange(0, SIDE)
+    transpose_tile(source, transposed, rows, columns, M, N)
 
 
 @operator

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanochat.kernels.triton.cast import Argument, Descriptor, Scalar, Tile, Tiled, launch
+from nanochat.kernels.triton.cast import Argument, Descriptor, Pointer, Scalar, Tile, Tiled, launch, transpose_tile
 
 DEPTH = tl.constexpr(128)  # how much of K a program takes at a time
 BAND = tl.constexpr(2048)  # rows
@@ -49,16 +49,14 @@ def product_tile(
 
 @triton.jit
 def transpose_factor(
-    a: Descriptor, transposed: Descriptor, row: Scalar, column: Scalar, N: Scalar, K: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    a: Pointer, transposed: Pointer, row: Scalar, column: Scalar, M: Scalar, N: Scalar, K: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weight's gradient will need a.T, and these rows of a are in the cache now. Their programs share them out."""
+    """The weight's gradient will need a.T, and these rows of a are in the cache now. Their programs share them out.
+
+    Not by the copy engine: Triton would fill its tile byte by byte, with eight threads queueing at each bank."""
     for k in tl.range(column // COLUMNS * DEPTH, K, tl.cdiv(N, COLUMNS) * DEPTH, num_stages=1):
-        transposed.store([k, row], a.load([row, k]).T)
-
-
-def room_for_transposed(a: Tensor, rows: int) -> Tiled:
-    return Tiled(a.new_empty(a.shape[::-1]), [DEPTH.value, rows])
+        transpose_tile(a, transposed, row + tl.arange(0, ROWS), k + tl.arange(0, DEPTH), M, K)
 
 
 def launch_product(

@@ -29,7 +29,7 @@ from nanochat.kernels.triton.cast import (
     record_underflow,
     store_both,
 )
-from nanochat.kernels.triton.product import launch_product, product_tile, room_for_transposed, transpose_factor
+from nanochat.kernels.triton.product import launch_product, product_tile, transpose_factor
 from nanochat.model.layers import RMS_EPSILON, Rope
 
 ROWS = 64
@@ -42,9 +42,10 @@ def load(pointers: Tile, inside: Tile) -> Tile:
 
 @triton.jit
 def forward_kernel(
-    x: Descriptor, weight: Descriptor, unscale: Pointer, cosines: Pointer, sines: Pointer, q: Descriptor, k: Descriptor,
-    v: Descriptor, q_factors: Pointer, k_factors: Pointer, x_transposed: Descriptor, M: Scalar, N: Scalar, T: Scalar,
-    gain: Scalar, epsilon: Scalar, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: Descriptor, weight: Descriptor, x_again: Pointer, unscale: Pointer, cosines: Pointer, sines: Pointer,
+    q: Descriptor, k: Descriptor, v: Descriptor, q_factors: Pointer, k_factors: Pointer, x_transposed: Pointer,
+    M: Scalar, N: Scalar, T: Scalar, gain: Scalar, epsilon: Scalar, K: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     D: tl.constexpr = COLUMNS
     total, row, column = product_tile(x, weight, M, N, K, ROWS, COLUMNS, FAST=True)
@@ -66,7 +67,7 @@ def forward_kernel(
         else:
             k.store([row, channel], normed)
             tl.store(k_factors + rows * (K // D) + channel // D, inverse_rms, mask=rows < M)
-    transpose_factor(x, x_transposed, row, column, N, K, COLUMNS)
+    transpose_factor(x_again, x_transposed, row, column, M, N, K, ROWS, COLUMNS)
 
 
 @triton.jit
@@ -114,12 +115,11 @@ def qkv_product(
     assert len(cos) == 1 and len(weight) == 3 * K
     q, k, v = (cos.new_empty(M // T, T, K // D, D) for _ in "qkv")
     q_factors, k_factors = (unscale.new_empty(M // T, T, K // D, 1) for _ in "qk")
-    x_transposed = room_for_transposed(x, rows)
-    tile, inputs = [rows, D], (unscale, cos, sin)
+    tile, inputs, x_transposed = [rows, D], (x, unscale, cos, sin), x.new_empty(K, M)
     outputs: list[Argument] = [Tiled(each.view(M, K), tile) for each in (q, k, v)]
     outputs += [q_factors, k_factors, x_transposed]
     launch_product(forward_kernel, x, weight, tile, warps, [*inputs], outputs, T=T, gain=gain, epsilon=RMS_EPSILON)
-    return q, q_factors, k, k_factors, v, x_transposed.tensor
+    return q, q_factors, k, k_factors, v, x_transposed
 
 
 @operator

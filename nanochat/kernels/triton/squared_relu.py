@@ -25,7 +25,7 @@ from nanochat.kernels.triton.cast import (
     record_amax,
     record_underflow,
 )
-from nanochat.kernels.triton.product import launch_product, product_tile, room_for_transposed, transpose_factor
+from nanochat.kernels.triton.product import launch_product, product_tile, transpose_factor
 
 
 @triton.jit
@@ -37,9 +37,9 @@ def store_tiles(values: Descriptor, transposed: Descriptor, x: Tile, row: Scalar
 
 @triton.jit
 def forward_kernel(
-    x: Descriptor, up: Descriptor, unscale: Pointer, scale: Pointer, relu_scale: Pointer, values: Descriptor,
-    transposed: Descriptor, seen: Pointer, relu8: Descriptor, x_transposed: Descriptor, M: Scalar, N: Scalar,
-    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TOO_SMALL: tl.constexpr,
+    x: Descriptor, up: Descriptor, x_again: Pointer, unscale: Pointer, scale: Pointer, relu_scale: Pointer,
+    values: Descriptor, transposed: Descriptor, seen: Pointer, relu8: Descriptor, x_transposed: Pointer, M: Scalar,
+    N: Scalar, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TOO_SMALL: tl.constexpr,
 ) -> None:  # fmt: skip
     total, row, column = product_tile(x, up, M, N, K, ROWS, COLUMNS, FAST=True)
     relu = tl.where(total < 0, 0.0, total * tl.load(unscale))  # it keeps NaN, without the maximum that `cast.py` shuns
@@ -49,7 +49,7 @@ def forward_kernel(
     scaled = squared * tl.load(scale)
     record_underflow(seen, scaled, row, TOO_SMALL)
     store_tiles(values, transposed, scaled, row, column)
-    transpose_factor(x, x_transposed, row, column, N, K, COLUMNS)
+    transpose_factor(x_again, x_transposed, row, column, M, N, K, ROWS, COLUMNS)
 
 
 @triton.jit
@@ -74,11 +74,11 @@ def tiled(tile: list[int], values: Tensor, transposed: Tensor, seen: Tensor) -> 
 def squared_relu_product(
     x: Tensor, up: Tensor, unscale: Tensor, scale: Tensor, relu_scale: Tensor, rows: int, warps: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    M, N, tile, x_transposed = len(x), len(up), [rows, COLUMNS], room_for_transposed(x, rows)
+    M, N, tile, x_transposed = len(x), len(up), [rows, COLUMNS], x.new_empty(x.shape[::-1])
     outputs, relu8 = cast_outputs(x, M, N, E4M3), x.new_empty(M, N, dtype=E4M3)
-    written = [*tiled(tile, *outputs), Tiled(relu8, tile), x_transposed]
-    launch_product(forward_kernel, x, up, tile, warps, [unscale, scale, relu_scale], written, TOO_SMALL=too_small(E4M3))
-    return *outputs, relu8, x_transposed.tensor
+    inputs, written = (x, unscale, scale, relu_scale), [*tiled(tile, *outputs), Tiled(relu8, tile), x_transposed]
+    launch_product(forward_kernel, x, up, tile, warps, [*inputs], written, TOO_SMALL=too_small(E4M3))
+    return *outputs, relu8, x_transposed
 
 
 @operator
