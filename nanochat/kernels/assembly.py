@@ -102,7 +102,7 @@ def assemble(
         return checks.with_triton(kernels, sound)
 
     offered = checks.with_tilings(wishes.triton) if tuner else wishes.triton
-    kernels, checked = with_sound_triton(kernels, offered, size), (size, kernels.chunk_logits)
+    kernels, checked = with_sound_triton(kernels, offered, size), size
     optimizer = make_optimizer(groups, world, dtype, kernels, wishes.reduce_in_bf16)
     release_memory()
     if on_gpu:
@@ -114,8 +114,8 @@ def assemble(
             size = fit(kernels, model, optimizer, world, sizing, size)
             if tuner:
                 shape = size, sizing.row_length
-                kernels = tuner.whole_passes(kernels, partial(run_pass, model, optimizer, shape), wishes.is_recipe)
-                if (size, kernels.chunk_logits) != checked:  # the run's real shapes have turned out to be others
+                kernels = tuner.precision(kernels, partial(run_pass, model, optimizer, shape), wishes.is_recipe)
+                if size != checked:  # the run's real shapes have turned out to be others
                     kernels = with_sound_triton(kernels, checks.triton_in_use(kernels), size)
                 require_sound_gradients(model, kernels, world, shape)
                 tuner.save(kernels, size)

@@ -64,7 +64,6 @@ def cast_normed(x: Tensor, ops: Fp8Ops) -> Fp8Matrix:
     bound = LARGEST_NORM_SCALE * math.sqrt(x.size(1))
     scale = x.new_full((), torch.finfo(E4M3).max / bound, dtype=torch.float32)
     values = to_fp8(x, scale, E4M3)  # the compiler joins this to the norm
-    values = values.as_strided(x.shape, (x.size(1), 1))  # and now stores it once, not once for each of its two readers
     return Fp8Matrix(values, ops.transpose(values), 1 / scale)
 
 

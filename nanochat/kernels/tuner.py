@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +27,6 @@ from nanochat.runtime.console import say
 from nanochat.runtime.files import read_record, write_record
 from nanochat.runtime.world import World
 
-Name = TypeVar("Name")
 MARGIN = 0.98  # a rival must beat the usual choice by more than noise
 # Alone, this twin compiles well. In a real block it joins a norm's kernel and slows that, which a timing would miss.
 UNTIMED = ("transpose",)
@@ -49,17 +48,17 @@ def seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) 
     return min(times[1:])
 
 
-def fastest(world: World, what: str, rivals: Mapping[Name, Callable[[], object]], repeats: int = 1) -> Name:
+def fastest(world: World, what: str, rivals: Mapping[str, Callable[[], object]], repeats: int = 1) -> str:
     """The first is the usual choice. The slowest rank's time counts."""
     usual = next(iter(rivals))
     if len(rivals) == 1:
         return usual
     times = dict.fromkeys(rivals, math.inf)
     for name, work in rivals.items():
-        with suppress(CrashedBefore), on_trial(world, name if isinstance(name, str) else f"{name} {what}"):
+        with suppress(CrashedBefore), on_trial(world, name):
             times[name] = seconds(work, world.device, repeats)
         times[name] = max(world.gather(times[name]))
-    world.timings[what] = {str(name): 1000 * t if t < math.inf else None for name, t in times.items()}
+    world.timings[what] = {name: 1000 * t if t < math.inf else None for name, t in times.items()}
     best = min(times, key=times.__getitem__)
     best = best if times[best] < MARGIN * times[usual] else usual
     say(f"Timed {what}: {', '.join(f'{name} {t * 1000:.2f} ms' for name, t in times.items())}. Taking {best}.")
@@ -145,13 +144,8 @@ class Tuner:
                 leave_out(self.world, f"the Triton kernel {kernel}", "its compiled twin was faster.")
         return [name for name in sound if faster[name]]
 
-    def whole_passes(self, kernels: Kernels, run_pass: Callable[[Kernels], object], keep_fp8: bool) -> Kernels:
-        """The loss's chunks, and whether fp8 pays: each by timing whole micro-batches."""
-        if "chunk_logits" not in self.choices:
-            sizes = [kernels.chunk_logits, kernels.chunk_logits // 4] if kernels.chunk_logits else [None]
-            rivals = {size: partial(run_pass, replace(kernels, chunk_logits=size)) for size in sizes}
-            self.choices["chunk_logits"] = fastest(self.world, "logits in a chunk", rivals)
-        kernels = replace(kernels, chunk_logits=self.choices["chunk_logits"])
+    def precision(self, kernels: Kernels, run_pass: Callable[[Kernels], object], keep_fp8: bool) -> Kernels:
+        """Whether fp8 pays, by timing whole micro-batches."""
         if kernels.fp8 and not keep_fp8 and "fp8_lost" not in self.choices:
             both = {"fp8": partial(run_pass, kernels), "bf16": partial(run_pass, replace(kernels, fp8=None))}
             self.choices["fp8_lost"] = fastest(self.world, "the precision", both) != "fp8"

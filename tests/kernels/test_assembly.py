@@ -76,8 +76,8 @@ def test_a_kernel_that_has_become_available_is_timed_and_named(start, tmp_path, 
     start()
     if release_format:
         record = json.loads((tmp_path / "kernels.json").read_text())
-        kept = ("format", "version", "attention", "chunk_logits", "fp8_lost")
-        (tmp_path / "kernels.json").write_text(json.dumps({key: record[key] for key in kept}))
+        kept = ("format", "version", "attention", "fp8_lost")
+        (tmp_path / "kernels.json").write_text(json.dumps({key: record[key] for key in kept} | {"chunk_logits": 2**27}))
     assert start(attentions="cab")[0] == ["c", "c"] and "in float32, c, compiled." in capsys.readouterr().err
 
 
