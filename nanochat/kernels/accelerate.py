@@ -54,6 +54,11 @@ class Kernels:
     def compile_small(self) -> Compiler:
         return self.compile if self.small_parts_pay else uncompiled
 
+    @property
+    def triton(self) -> tuple[str, ...]:
+        """The names of our own kernels that are in use."""
+        return self.fp8.triton if isinstance(self.fp8, DelayedScaling) else ()
+
     def for_validation(self) -> "Kernels":
         return replace(self, fp8=None)
 

@@ -116,7 +116,7 @@ def assemble(
                 shape = size, sizing.row_length
                 kernels = tuner.precision(kernels, partial(run_pass, model, optimizer, shape), wishes.is_recipe)
                 if size != checked:  # the run's real shapes have turned out to be others
-                    kernels = with_sound_triton(kernels, checks.triton_in_use(kernels), size)
+                    kernels = with_sound_triton(kernels, kernels.triton, size)
                 require_sound_gradients(model, kernels, world, shape)
                 tuner.save(kernels, size)
             announce(kernels, world, dtype, attention)
@@ -201,7 +201,7 @@ def fit_device_batch(
 
 def compiled_code(kernels: Kernels) -> str:
     """Its name on trial. Each step down has another, so that a crash rules out only one."""
-    if checks.triton_in_use(kernels):
+    if kernels.triton:
         return "compiled code with our Triton kernels"
     return f"compiled code with {kernels.fp8}" if kernels.fp8 else "compiled code"
 
@@ -220,7 +220,7 @@ def fit(
 
 def step_down(kernels: Kernels, world: World, reason: str, must_compile: bool) -> Kernels:
     """After compiled code has failed: first without our Triton kernels, and then without the compiler."""
-    if isinstance(kernels.fp8, DelayedScaling) and kernels.fp8.triton:
+    if kernels.triton:
         leave_out(world, "our Triton kernels", f"in compiled code, {reason}")
         return checks.with_triton(kernels, [])
     give_up_compiling(world, reason, must_compile)
@@ -244,7 +244,7 @@ def fp8_pays(kernels: Kernels, world: World) -> bool:
 
 def add_rows_for(kernels: Kernels) -> Callable[..., None]:
     """What the optimizer needs for the sparse gradients that these kernels' lookups give."""
-    return checks.triton_kernel("add_rows") if "add_rows" in checks.triton_in_use(kernels) else add_rows
+    return checks.triton_kernel("add_rows") if "add_rows" in kernels.triton else add_rows
 
 
 def make_optimizer(

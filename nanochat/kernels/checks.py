@@ -217,10 +217,6 @@ def with_triton(kernels: Kernels, names: Collection[str]) -> Kernels:
     return replace(kernels, fp8=replace(kernels.fp8, triton=tuple(names), ops=ops), embedding=lookup)
 
 
-def triton_in_use(kernels: Kernels) -> tuple[str, ...]:
-    return kernels.fp8.triton if isinstance(kernels.fp8, DelayedScaling) else ()
-
-
 def check_fused_method(twin: str, module: nn.Module, config: ModelConfig, device: torch.device) -> None:
     """Closely, in fp32: whoever edits the model's method must get what they wrote."""
     module, generator = copy.deepcopy(module).float(), torch.Generator(device).manual_seed(0)

@@ -106,7 +106,7 @@ class Tuner:
             and {
                 "attention": self.choices.get("attention"),
                 "fp8": kernels.fp8 and str(kernels.fp8),
-                "triton": checks.triton_in_use(kernels),
+                "triton": kernels.triton,
                 "compiled": kernels.compile is not uncompiled,
                 "device_batch_size": device_batch_size,
             },
