@@ -162,7 +162,9 @@ class Examples:
 def require_every_run_to_agree(got: Tensor, truth: Tensor) -> None:
     """A race or a wrong edge spoils a few tiles of thousands, which hardly shows in the norm of them all."""
     got, truth = (each.float().reshape(-1, math.gcd(RUN, each.numel())) for each in (got, truth))
-    if wrong := int(((got - truth).norm(dim=1) > RUN_TOLERANCE * truth.norm(dim=1)).sum()):
+    sizes = truth.norm(dim=1)
+    sizes = sizes.clamp(min=sizes.median() / 4)  # among millions, some are so small that rounding is all they hold
+    if wrong := int(((got - truth).norm(dim=1) > RUN_TOLERANCE * sizes).sum()):
         raise ArithmeticError(f"it differs from its plain twin in {wrong:,} of {len(truth):,} runs of values")
 
 

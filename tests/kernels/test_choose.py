@@ -80,6 +80,11 @@ def test_a_fault_that_is_small_beside_a_real_runs_tensor_is_refused(name, kernel
         checks.check_triton_kernel(name, examples)
 
 
+def test_a_run_that_holds_only_rounding_does_not_refuse_a_sound_kernel():
+    truth = torch.ones(9, 128).index_fill(0, torch.tensor([4]), 0)
+    checks.require_every_run_to_agree(truth + 2**-16, truth)
+
+
 def test_a_tiling_that_writes_nothing_does_not_pass_on_what_the_last_one_left_in_memory(monkeypatch):
     examples, memory = checks.Examples(random_model(aspect_ratio=64).config, 1, 16, None, CPU, torch.bfloat16), []
 
