@@ -34,6 +34,7 @@ from nanochat.kernels.choose import (
     on_trial,
     works,
 )
+from nanochat.kernels.cpu_attention import banded_attention, suits_bands
 from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.kernels.fp8_delayed import DelayedScaling, DelayedScalingOptimizer, Scales
 from nanochat.model.attention import Attention
@@ -103,6 +104,8 @@ def assemble(
     tuner = Tuner(world, choices) if on_gpu else None
     if tuner:
         kernels, attention = tuner.attention(kernels, config, (size, sizing.row_length), dtype)
+    elif suits_bands(config, world.device, dtype):
+        kernels, attention = replace(kernels, attention=banded_attention), "attention in bands"
     if scaling == "dynamic":
         kernels = replace(kernels, fp8=DynamicScaling())
     elif scaling:
