@@ -44,7 +44,7 @@ from nanochat.optim.plain import Group
 from nanochat.optim.sharded import ShardedOptimizer, add_rows
 from nanochat.runtime.console import RunError, first_line, say
 from nanochat.runtime.files import read_record, write_record
-from nanochat.runtime.hardware import is_out_of_memory
+from nanochat.runtime.hardware import is_out_of_memory, keep_freed_memory
 from nanochat.runtime.world import World
 
 HEADROOM = 2 * 2**30  # bytes left free on a GPU, for evaluation and for what NCCL may still take
@@ -96,6 +96,8 @@ def assemble(
     """`first_size` estimates the device batch for a kind of fp8 scaling. A GPU's choices, and the reasons for them,
     are kept in the file `choices`."""
     config, on_gpu = model.config, world.on_gpu
+    if world.device.type == "cpu" and not config.origin:  # a published model may need all the memory that there is
+        keep_freed_memory()
     options: dict[str, Any] = {"compile": wishes.compile, "must_compile": wishes.is_recipe, "for_training": True}
     kernels = choose_kernels(world, dtype, config.head_dim, **options, row_length=sizing.row_length)
     kernels = replace(kernels, recompute_above=0 if wishes.recompute else None)

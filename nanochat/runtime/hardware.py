@@ -5,6 +5,7 @@ Threads must be settled before torch loads, and `plan` needs no torch at all. So
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -193,6 +194,15 @@ def zeros(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> t
     except OSError as error:
         raise MemoryError(error.strerror) from None
     return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+def keep_freed_memory() -> None:
+    """A training step frees its activations, and the next needs as much again. glibc would return that memory to the
+    system in between, which then clears every page anew. So have it keep up to 256 MB."""
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        top_pad, mmap_threshold = -2, -3  # as malloc.h numbers them
+        set_option(top_pad, 2**28)
+        set_option(mmap_threshold, 2**25)  # where it would have risen to by itself, which any setting stops
 
 
 # How many threads compute on a CPU, and how they wait. OpenMP reads both when torch loads.

@@ -1,3 +1,7 @@
+import platform
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -64,3 +68,23 @@ def test_a_run_plans_by_its_containers_memory(tmp_path, monkeypatch):
     (limit := tmp_path / "memory.max").write_text(f"{2**28}\n")
     monkeypatch.setattr("nanochat.runtime.hardware.MEMORY_LIMITS", [limit])
     assert usable_memory(torch.device("cpu")) == 2**27
+
+
+STEPS = """
+import resource
+from nanochat.runtime.hardware import keep_freed_memory
+
+def new_pages():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [b"x" * 2**22 for _ in range(10)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+keep_freed_memory()
+print(*(new_pages() for _ in range(3)))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have no such setting")
+def test_a_step_reuses_the_memory_of_the_step_before():
+    first, _, third = map(int, subprocess.check_output([sys.executable, "-c", STEPS]).split())
+    assert third < first / 10
