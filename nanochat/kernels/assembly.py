@@ -19,6 +19,7 @@ import torch
 from nanochat.kernels import checks
 from nanochat.kernels.accelerate import Kernels, accelerate, uncompiled
 from nanochat.kernels.choose import announce, choose_kernels, failure_of, give_up_compiling, leave_out, works
+from nanochat.kernels.cpu_attention import banded_attention, suits_bands
 from nanochat.kernels.crashes import CrashedBefore, on_trial
 from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.kernels.fp8_delayed import DelayedScaling, DelayedScalingOptimizer, Scales
@@ -28,7 +29,7 @@ from nanochat.model.layers import Transformer
 from nanochat.optim.plain import Group
 from nanochat.optim.sharded import ShardedOptimizer, add_rows
 from nanochat.runtime.console import RunError, first_line, say
-from nanochat.runtime.hardware import is_out_of_memory
+from nanochat.runtime.hardware import is_out_of_memory, keep_freed_memory
 from nanochat.runtime.world import World
 
 HEADROOM = 2 * 2**30  # bytes left free on a GPU, for evaluation and for what NCCL may still take
@@ -80,6 +81,8 @@ def assemble(
     """`first_size` estimates the device batch for a kind of fp8 scaling. A GPU's choices, and the reasons for them,
     are kept in the file `choices`."""
     config, on_gpu = model.config, world.on_gpu
+    if world.device.type == "cpu" and not config.origin:  # a published model may need all the memory that there is
+        keep_freed_memory()
     options: dict[str, Any] = {"compile": wishes.compile, "must_compile": wishes.is_recipe, "for_training": True}
     kernels = choose_kernels(world, dtype, config.head_dim, **options, row_length=sizing.row_length)
     kernels = replace(kernels, recompute_above=0 if wishes.recompute else None)
@@ -88,6 +91,8 @@ def assemble(
     tuner = Tuner(world, choices) if on_gpu else None
     if tuner:
         kernels, attention = tuner.attention(kernels, config, (size, sizing.row_length), dtype)
+    elif suits_bands(config, world.device, dtype):
+        kernels, attention = replace(kernels, attention=banded_attention), "attention in bands"
     if scaling == "dynamic":
         kernels = replace(kernels, fp8=DynamicScaling())
     elif scaling:
