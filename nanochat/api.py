@@ -23,7 +23,7 @@ from nanochat.run.finetune_settings import DPOSettings, RLSettings, SFTSettings
 from nanochat.run.opening import TrainingResult
 from nanochat.run.settings import PretrainSettings
 from nanochat.runtime.console import UserError, flag, require
-from nanochat.runtime.workspace import logged
+from nanochat.runtime.logbook import logged
 from nanochat.train import dpo as preference
 from nanochat.train import pretrain as pretraining
 from nanochat.train import rl as reinforcement

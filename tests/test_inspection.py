@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import nanochat
 from nanochat.inference.engine import Engine
 from nanochat.kernels.inspection import most_tokens, observe
-from nanochat.runtime.world import collector_paused
+from nanochat.run.trainer import collector_paused
 from tests.helpers import in_process
 from tests.inference.test_engine import BYTES
 from tests.models import TUNED_SHAPE, random_model

@@ -14,7 +14,7 @@ from typing import Any
 
 from nanochat.remote.mirror import mirrored
 from nanochat.runtime.console import duration, is_main_process, print_table, say
-from nanochat.runtime.workspace import as_stages_of, logged
+from nanochat.runtime.logbook import as_stages_of, logged
 
 VERBS = {
     "quickstart": "run every stage at laptop size, then chat",

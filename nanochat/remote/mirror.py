@@ -18,7 +18,8 @@ from nanochat.remote.run_copy import RunCopy
 from nanochat.remote.store import Store, StoreFailed, StoreRefused, allowed_seconds, every, until_stored
 from nanochat.runtime.console import UserError, flag, is_main_process, require, say
 from nanochat.runtime.files import OPENINGS, atomic, write_text
-from nanochat.runtime.workspace import CONFIG, DONE, LOGBOOK, OutputDir, entry_files
+from nanochat.runtime.logbook import LOGBOOK, entry_files
+from nanochat.runtime.workspace import CONFIG, DONE, OutputDir
 
 REPORT = "report.html"
 STAGE_OF_VERB = {"data": "corpus", "tokenizer": "tokenizer", "pack": "rows"}

@@ -11,7 +11,7 @@ from nanochat.costs.quotes import load_prices, target_core
 from nanochat.report.sharing import as_typed, eval_command
 from nanochat.report.stored import STAGES, Command, StoredRun
 from nanochat.runtime.hardware import recognise_gpu
-from nanochat.runtime.workspace import HEARTBEAT_SECONDS
+from nanochat.runtime.logbook import HEARTBEAT_SECONDS
 
 COMPUTING = (*STAGES, "eval")  # the other verbs prepare for these, while the GPUs wait
 GPUS = 8

@@ -21,7 +21,8 @@ from pydantic.dataclasses import dataclass
 from nanochat.costs.quotes import gpt2
 from nanochat.runtime.console import UserError, first_line
 from nanochat.runtime.files import read_record, record_kind
-from nanochat.runtime.workspace import CONFIG, DONE, HEARTBEAT_SECONDS, METRICS, SCRIPT, entry_files, parse_metrics
+from nanochat.runtime.logbook import HEARTBEAT_SECONDS, SCRIPT, entry_files
+from nanochat.runtime.workspace import CONFIG, DONE, METRICS, parse_metrics
 
 Curve = list[tuple[float, float]]  # (step, value)
 SILENT_SECONDS = 6 * HEARTBEAT_SECONDS  # a running command that has been quiet so long is dead

@@ -20,15 +20,8 @@ from nanochat.run.saves import verify_save
 from nanochat.run.settings import SHAPE_FLAGS, TrainingSettings, declared, is_unset
 from nanochat.runtime.console import UserError, flag, require, say
 from nanochat.runtime.files import atomic, write_text
-from nanochat.runtime.workspace import (
-    OutputDir,
-    read_metrics,
-    read_save,
-    running_command,
-    save_name,
-    saved_steps,
-    write_save,
-)
+from nanochat.runtime.logbook import running_command
+from nanochat.runtime.workspace import OutputDir, read_metrics, read_save, save_name, saved_steps, write_save
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 LEARNING_RATES = "matrix_lr", "embedding_lr", "unembedding_lr", "scalar_lr"

@@ -27,7 +27,8 @@ from nanochat.run.branch import advice_on_divergence
 from nanochat.run.settings import TrainingSettings
 from nanochat.run.step_log import Watch, finite
 from nanochat.runtime.console import UserError, first_line, is_main_process, listed, say
-from nanochat.runtime.workspace import OutputDir, running_command
+from nanochat.runtime.logbook import running_command
+from nanochat.runtime.workspace import OutputDir
 from nanochat.train.recipes import REFERENCE, Reference
 
 MEASURE_EVERY = 100  # steps. Before the first hundred, when sizes change fastest, at each power of two

@@ -35,17 +35,10 @@ from nanochat.run.step_log import LossWatch, StepLogger, Watch, announce_epoch, 
 from nanochat.run.uploader import Uploader, open_copy
 from nanochat.runtime.console import Diverged, RunError, Stopped, duration, first_line, progress, require, say
 from nanochat.runtime.files import read_record, write_record
+from nanochat.runtime.logbook import begin_work, earlier_gpu_seconds
 from nanochat.runtime.wandb_mirror import mirror_to_wandb
-from nanochat.runtime.workspace import (
-    CONFIG,
-    begin_work,
-    earlier_gpu_seconds,
-    latest_save,
-    read_save,
-    rewind_metrics,
-    save_name,
-)
-from nanochat.runtime.world import World, catch_stop_signals, collector_paused
+from nanochat.runtime.workspace import CONFIG, latest_save, read_save, rewind_metrics, save_name
+from nanochat.runtime.world import World, catch_stop_signals
 from nanochat.tasks.questions import RewardError
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.loop import SupervisedSteps, Update
@@ -438,3 +431,18 @@ def store_reward(folder: Path, name: str) -> None:
     record = read_record(folder / CONFIG, "run", "")
     record["settings"]["--reward"] = name
     write_record(folder / CONFIG, "run", record)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's collector pauses one rank at a random step, and all wait for it. We collect at saves.
+
+    Its settings are put back afterwards, since this process may be a notebook."""
+    with ExitStack() as restore:
+        if gc.isenabled():
+            gc.disable()
+            restore.callback(gc.enable)
+        if not gc.get_freeze_count():  # so that collecting passes over all that exists by now
+            gc.freeze()
+            restore.callback(gc.unfreeze)
+        yield

@@ -1,1 +1,1 @@
-"""What every stage stands on: messages, files, the workspace, hardware, processes and downloads."""
+"""What every stage stands on: messages, files, the workspace and its logbook, hardware, processes and downloads."""

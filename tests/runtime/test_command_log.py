@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nanochat.cli import model_verbs
-from nanochat.runtime import workspace as logbook
+from nanochat.runtime import logbook
 from nanochat.runtime.console import Stopped, UserError
 from tests.helpers import command, in_process, nanochat
 from tests.toy import fresh, snapshot, started
@@ -123,7 +123,7 @@ def test_a_gpu_is_named_only_once_the_command_uses_it(monkeypatch):
 @pytest.mark.slow
 def test_a_killed_run_leaves_its_time(workspace, tmp_path):
     shutil.rmtree(workspace / "logbook")
-    code = "from nanochat import cli; from nanochat.runtime import workspace as log; log.HEARTBEAT_SECONDS = .05"
+    code = "from nanochat import cli; from nanochat.runtime import logbook as log; log.HEARTBEAT_SECONDS = .05"
     code += "; cli.main()"
     seen = set()
     with started([sys.executable, "-c", code, *command(*fresh(workspace, "run", 10**6))[3:]], tmp_path / "log") as run:

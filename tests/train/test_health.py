@@ -25,7 +25,7 @@ from nanochat.run.branch import running_command_with
 from nanochat.run.health import LayerGauge, Yardstick, yardstick_for
 from nanochat.run.step_log import LossWatch, RewardWatch
 from nanochat.runtime.console import RunError, Stopped
-from nanochat.runtime.workspace import open_entry
+from nanochat.runtime.logbook import open_entry
 from nanochat.runtime.world import World
 from nanochat.train.hyperparams import LearningRates, PretrainSchedule, parameter_groups
 from nanochat.train.loop import train

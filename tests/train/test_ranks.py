@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from nanochat.runtime.hardware import STALL_SECONDS
-from nanochat.runtime.world import Sighting, stalled_ranks
+from nanochat.runtime.roll_call import Sighting, stalled_ranks
 from tests.helpers import ROOT, command, in_process, metrics, nanochat
 from tests.toy import distance, loss_gap, onward, started, wait_for_step
 
