@@ -29,8 +29,8 @@ from nanochat.runtime.files import (
     require_space,
     write_record,
 )
+from nanochat.runtime.logbook import describe_code
 from nanochat.runtime.weights_file import TensorFile, check_weights
-from nanochat.runtime.workspace import describe_code
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.published import PublishedTokenizer
 

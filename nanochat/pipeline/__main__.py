@@ -28,7 +28,7 @@ from nanochat.remote.mirror import before_any_work, fetch_logbook, logbook_follo
 from nanochat.remote.store import Store, StoreRefused, allowed_seconds, until_stored
 from nanochat.runtime.console import RunError, Stopped, dollars, positive_variable, printable, say
 from nanochat.runtime.files import remove
-from nanochat.runtime.workspace import SCRIPT, begin_work, entry_files, open_entry
+from nanochat.runtime.logbook import SCRIPT, begin_work, entry_files, open_entry
 
 
 def command_of(dial: Dial, stage: str, *flags: str) -> list[str]:

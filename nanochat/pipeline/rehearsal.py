@@ -18,7 +18,8 @@ from nanochat.remote.lease import as_record
 from nanochat.remote.store import Store
 from nanochat.runtime.console import RunError, dollars, positive_variable, print_section, say, span
 from nanochat.runtime.files import remove, write_record
-from nanochat.runtime.workspace import CONFIG, METRICS, entry_files, read_metrics
+from nanochat.runtime.logbook import entry_files
+from nanochat.runtime.workspace import CONFIG, METRICS, read_metrics
 from nanochat.train.recipes import RECIPE_GPUS
 
 FOLDER, DOWNLOADS, RESULT = ".rehearsal", ".downloads", "rehearsal.json"
