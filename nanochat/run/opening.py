@@ -1,12 +1,11 @@
 """`open_run`: all that the four kinds of training share, from the flags to a folder that this process may write to.
 
 It joins the ranks and resolves the settings. Claiming the folder then compares those with what the run stored, plants
-a branch, fetches what the remote holds and mends what is damaged. `trainer.py` takes over from there.
+a branch, fetches what the remote holds and has any damage mended. `trainer.py` takes over from there.
 """
 
 import math
 import re
-import shutil
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -25,27 +24,23 @@ from nanochat.kernels.small_weights import freeze_matrices
 from nanochat.model.config import ModelConfig
 from nanochat.model.layers import Transformer
 from nanochat.optim.plain import Group
-from nanochat.remote.run_copy import RunCopy, is_one_nodes_share
 from nanochat.run.branch import advice_on_changes, branch_flags, find_branch_point, inherit, parent_settings, plant
 from nanochat.run.finetune_settings import SFTSettings
 from nanochat.run.footprint import Method, first_size, fitting_tokens, model_bytes, state_bytes
 from nanochat.run.migrate import as_begun, implied, in_its_own_words
-from nanochat.run.saves import HAS_SAVED, VISIBLE_WITHIN, verify_save
+from nanochat.run.recovery import recover
+from nanochat.run.saves import VISIBLE_WITHIN
 from nanochat.run.settings import PretrainSettings, TrainingSettings
-from nanochat.run.step_log import describe_steps, seconds_compiling
 from nanochat.run.trainer import Trainer, deadline_of
 from nanochat.run.uploader import group_by_disk, open_copy, share_run
-from nanochat.runtime.console import NewerFormat, UserError, require, say
-from nanochat.runtime.files import FORMAT_VERSIONS, publish, read_record, remove, require_space
-from nanochat.runtime.hardware import choose_dtype, cpu_is_fast_at_bf16
+from nanochat.runtime.console import UserError, require, say
+from nanochat.runtime.files import FORMAT_VERSIONS, read_record, require_space
+from nanochat.runtime.hardware import choose_dtype, cpu_is_fast_at_bf16, seconds_compiling
 from nanochat.runtime.workspace import (
     CONFIG,
-    DONE,
-    EARLIER_METRICS,
     OutputDir,
     prune_saves,
     read_metrics,
-    save_name,
     saved_steps,
 )
 from nanochat.runtime.world import World, open_machine
@@ -238,6 +233,7 @@ def claim_run(
         if settings.overwrite or not stage.finished:
             dtype = getattr(torch, stored["--dtype"])
             require_room_to_save(stage, config, dtype, settings.overwrite, stored.get("--lora-rank"))
+        was_there = (settings.folder / CONFIG).exists()
         in_use = in_its_own_words(stored, begun) if begun else stored
         held.enter_context(stage.claim(in_use, settings.overwrite, **notes, **ancestry(settings)))
         if branch_point:
@@ -246,7 +242,8 @@ def claim_run(
             warn_of_replay(settings, stored)
         if copy:
             copy.begin(settings.overwrite)
-        recover(stage, copy)
+        if was_there or copy:
+            recover(stage, copy)
         return stage.finished, (settings.folder / CONFIG).read_text()
 
     def look(expected: str) -> None:
@@ -314,80 +311,11 @@ def require_room_to_save(
     require_space(run.folder, needed - freed, "Saving this run")
 
 
-def recover(run: OutputDir, copy: RunCopy | None) -> None:
-    """For a folder that is not as it was left: a save is damaged, or a part is gone.
-
-    Afterwards a finished run has its model, and the latest save of any other is whole.
-    """
-    states = run.folder / "state"
-    prune_saves(states, saved_steps(states))
-    shares = [step for step in saved_steps(states) if is_one_nodes_share(states / save_name(step))]
-    if copy and shares and not run.finished:
-        copy.fetch()  # which makes them whole, unless the other nodes' parts never arrived
-        prune_saves(states, copy.whole_steps_here())
-        remove(run.folder / HAS_SAVED)
-    logged = max((line["step"] for line in read_metrics(run.folder / "metrics.jsonl")), default=0)
-    if run.finished:
-        reopen_if_the_model_is_lost(run.folder, logged, copy)
-    elif saved_steps(states):
-        fall_back_to_a_whole_save(states, copy)
-    elif logged:
-        require(
-            not (run.folder / HAS_SAVED).exists(),
-            f"{states} is empty, but this run had saved, and reached step {logged}. "
-            "Put the saves back, or add --overwrite to start afresh.",
-        )
-        shutil.copyfile(run.folder / "metrics.jsonl", run.folder / EARLIER_METRICS)
-        say(f"Starting over: step {logged} was reached, but there is no save. {EARLIER_METRICS} keeps its figures.")
-
-
-def verify_or_fetch(states: Path, step: int, copy: RunCopy | None) -> None:
-    try:
-        verify_save(states / save_name(step))
-    except UserError as error:
-        if not (copy and step in copy.steps()):
-            raise
-        say(f"warning: fetching step {step} from the remote again. {error}")
-        copy.fetch_save(step)
-        verify_save(states / save_name(step))
-
-
-def fall_back_to_a_whole_save(states: Path, copy: RunCopy | None) -> None:
-    """Damaged saves are set aside and not deleted: the fault may be the disk's, and pass."""
-    damaged: dict[int, UserError] = {}
-    for step in reversed(saved_steps(states)):
-        try:
-            verify_or_fetch(states, step, copy)
-        except NewerFormat:
-            raise
-        except UserError as error:
-            damaged[step] = error
-            continue
-        for later, damage in damaged.items():
-            publish(states / save_name(later), states / f"damaged_{later:06}")
-            say(f"warning: falling back to step {step}, since step {later} cannot be used. {damage}")
-        return
-    raise next(iter(damaged.values()))
-
-
-def reopen_if_the_model_is_lost(folder: Path, last_step: int, copy: RunCopy | None) -> None:
-    """The trainer then finds no step left to take, and writes the model from the final save."""
-    model, final = folder / "model", folder / "state" / save_name(last_step)
-    try:
-        ModelFolder.open(model)
-        return
-    except NewerFormat:
-        raise
-    except UserError as error:
-        damage = str(error) if model.exists() else f"{model} is gone."
-    if copy and not final.exists() and last_step in copy.steps():
-        copy.fetch_save(last_step)
-    remedy = "Add --overwrite to train anew."
-    if copy and model.exists():
-        remedy = f"Move {model} away, and the remote's copy is fetched."
-    require(final.exists(), f"{damage} So is the final save, from which it could be written. {remedy}")
-    verify_save(final)
-    if model.exists():  # someone may have changed it on purpose
-        publish(model, folder / "model_damaged")
-    remove(folder / DONE)
-    say(f"{model} is missing or damaged. Writing it again from {final}.")
+def describe_steps(source: SupervisedSteps, device_batch_size: int, ranks: int) -> None:
+    rows, micro_batches = source.rows, math.ceil(source.rows_per_step / (ranks * device_batch_size))
+    say(
+        f"{source.steps:,} steps of {source.batch:,} tokens. "
+        f"For each, a rank takes {micro_batches} x {device_batch_size} rows of {rows.context}."
+    )
+    if (epochs := source.rows_before(source.steps) / len(rows)) > 1:
+        say(f"That is {epochs:,.2f} epochs over {len(rows):,} rows: text repeats, and may be memorised.")

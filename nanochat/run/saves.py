@@ -54,8 +54,8 @@ class Saver:
     def __init__(self, states: Path, world: World, keep: int = 1, decay_start: int = 0) -> None:
         self._states, self._world, self._keep, self.decay_start = states, world, keep, decay_start
         self.steps = world.on_main(lambda: saved_steps(states))  # the saves that are kept
-        self.step = 0  # of the save that was started last
-        self.pinned: set[int] = set()  # saves to keep besides, since trouble came after them
+        self.step = max(self.steps, default=0)  # of the newest, which may be under way; -1 if that has failed
+        self._pinned: set[int] = set()  # saves to keep besides, since trouble came after them
         self._ranks_here = world.disk.gather(world.rank)
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -69,7 +69,27 @@ class Saver:
 
     def kept(self, steps: Iterable[int]) -> list[int]:
         steps = set(steps)
-        return sorted({*kept_steps(steps, self._keep, self.decay_start), *steps & self.pinned})
+        return sorted({*kept_steps(steps, self._keep, self.decay_start), *steps & self._pinned})
+
+    def pin(self, steps: set[int]) -> None:
+        """An alarm's advice must outlast later saves, and above all that of the Ctrl-C with which one follows it."""
+        if steps and self._world.any(not has_room_to_spare(self._states / save_name(max(steps))))[0]:
+            say(f"warning: the disk has no room to go on keeping the save of step {max(steps)}.")
+            steps = set()
+        self._pinned = steps
+
+    def resume(self, optimizer: ShardedOptimizer, last_step: int) -> dict[str, float]:
+        """Loads the newest save, if there is one. Returns the seconds spent so far."""
+        record: dict[str, Any] = {}
+        if self.steps:
+            save = self._states / save_name(self.step)
+            record = self._world.on_main(lambda: read_save(save))
+            self.step = int(record["step"])
+            require(self.step <= last_step, f"{save} is past this run's end. Raise --num-iterations.")
+            say(f"Resuming from step {self.step}.")
+            self._world.on_each(lambda: load_state(save, optimizer))
+        optimizer.publish_weights()
+        return {key: record.get(key, 0.0) for key in ("training_seconds", "compile_seconds")}
 
     def start(
         self, step: int, optimizer: ShardedOptimizer, notes: Mapping[str, Any] = {}, in_use: Iterable[int] = ()
@@ -97,7 +117,7 @@ class Saver:
         write_text(self._states.with_name(HAS_SAVED), save.name)
 
     def wait(self) -> str | None:
-        """Finish the save under way, if any. Returns why it failed, and the one before then still stands."""
+        """Finish the save under way, if any. If it failed, returns what to tell the user."""
         if self._writing is None:
             return None
         writing, self._writing = self._writing, None
@@ -117,7 +137,9 @@ class Saver:
         failures += filter(None, self._world.on_all(settle))
         if not failures:
             self.steps = self.kept([*self.steps, self.step])
-        return failures[0] if failures else None
+            return None
+        lost, self.step = self.step, -1
+        return f"Step {lost} was not saved: {failures[0]}. The save before it stands."
 
     def prune(self) -> None:
         """Once no save is in use any more."""

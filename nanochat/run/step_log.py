@@ -5,11 +5,10 @@ step is read one step late, when its result has long arrived.
 """
 
 import math
-import sys
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import takewhile
@@ -17,14 +16,18 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from nanochat.kernels.inspection import LayerGauge
 from nanochat.model.config import Role, count
 from nanochat.model.layers import Transformer, declared_parameters
-from nanochat.runtime.console import Diverged, duration, say
-from nanochat.runtime.hardware import peak_flops, peak_memory
-from nanochat.runtime.workspace import MetricsFile
+from nanochat.run.branch import advice_on_divergence
+from nanochat.run.pretrain_inputs import Yardstick
+from nanochat.runtime.console import Diverged, UserError, duration, say
+from nanochat.runtime.files import finite
+from nanochat.runtime.hardware import Instant, peak_flops, peak_memory, seconds_compiling
+from nanochat.runtime.logbook import running_command
+from nanochat.runtime.workspace import METRICS, MetricsFile, rewind_metrics
 from nanochat.runtime.world import World
 from nanochat.train.loop import SupervisedSteps, Update
 
@@ -40,48 +43,8 @@ FEWEST_TO_LEARN = 50  # steps, in which any healthy run leaves chance behind
 BAD_LUCK = 1e-5  # a chance too small to be the explanation
 
 
-class Instant:
-    """When the device finishes what has been queued so far."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event is not None:
-            self._event.record()
-        elif device.type == "mps":
-            torch.mps.synchronize()
-        self._clock = time.perf_counter()
-
-    def seconds_since(self, earlier: "Instant") -> float:
-        """Waits until this instant has come."""
-        if self._event is None or earlier._event is None:
-            return self._clock - earlier._clock
-        self._event.synchronize()
-        return earlier._event.elapsed_time(self._event) / 1000
-
-
-def seconds_compiling() -> float:
-    """How long torch.compile has worked in this process, by its own account."""
-    dynamo = sys.modules.get("torch._dynamo.utils")  # slow to import, and absent if nothing was compiled
-    return dynamo.calculate_time_spent()["total_wall_time"] if dynamo else 0.0
-
-
-def finite(figure: float) -> float | None:
-    """JSON has no NaN."""
-    return figure if math.isfinite(figure) else None
-
-
 def to_host(figure: Any) -> Any:
     return figure.to("cpu", non_blocking=True) if isinstance(figure, Tensor) else figure
-
-
-def describe_steps(source: SupervisedSteps, device_batch_size: int, ranks: int) -> None:
-    rows, micro_batches = source.rows, math.ceil(source.rows_per_step / (ranks * device_batch_size))
-    say(
-        f"{source.steps:,} steps of {source.batch:,} tokens. "
-        f"For each, a rank takes {micro_batches} x {device_batch_size} rows of {rows.context}."
-    )
-    if (epochs := source.rows_before(source.steps) / len(rows)) > 1:
-        say(f"That is {epochs:,.2f} epochs over {len(rows):,} rows: text repeats, and may be memorised.")
 
 
 def announce_epoch(source: SupervisedSteps, step: int) -> None:
@@ -100,27 +63,41 @@ def flop_counter(model: Transformer, source: object) -> Callable[[int | None], i
 
 @dataclass
 class StepLogger:
-    path: Path
+    folder: Path  # the run's
     world: World
     steps: int
     flops_per_token: Callable[[int | None], int]  # of a step with so many classes, or with the whole vocabulary
     show: Callable[[int, str], None]
     times: dict[str, float]  # training_seconds and compile_seconds, over all restarts
     watch: "Watch"
-    more_for: Callable[[dict[str, Any]], dict[str, Any]] = lambda line: {}  # a line that the watch has seen
+    gauge: LayerGauge
+    yardstick: Yardstick | None
+    saves: Callable[[], list[int]]  # that are kept, for an alarm's advice
 
     def __post_init__(self) -> None:
-        self._file = MetricsFile(self.path)
+        self._file = MetricsFile(self.folder / METRICS)
         self._peak_flops = peak_flops(self.world.device)
         self._unread: tuple[Update, Instant, Instant, float] | None = None
         self._recent_seconds: list[float] = []
         self._began, self._compiled = Instant(self.world.device), seconds_compiling()
+
+    def rewind(self, step: int) -> dict[str, Any]:
+        """To where the run resumes. Returns what was measured at that step."""
+        figures: dict[str, Any] = {}
+        for line in self.world.on_main(lambda: rewind_metrics(self.folder / METRICS, step)):
+            self._follow(line)
+            if "layers" in line:
+                self.gauge.history[line["step"]] = line["layers"]
+            if line["step"] == step:
+                figures |= line
+        return figures
 
     def restart_clock(self) -> None:
         """Call it after a pause, so that saving and evaluating do not count as training."""
         self._began, self._compiled = Instant(self.world.device), seconds_compiling()
 
     def record(self, update: Update) -> None:
+        self.gauge.end(update.step)
         figures = {name: to_host(figure) for name, figure in update.figures.items()}
         update = update._replace(loss=to_host(update.loss), figures=figures)
         began, compiled = self._began, self._compiled
@@ -170,9 +147,40 @@ class StepLogger:
         left = duration(typical * (self.steps - update.step))
         more = "".join(f"{name} {each:{'.4g' if isinstance(each, float) else ''}}, " for name, each in figures.items())
         self.show(update.step, f"loss {loss:.4f}, {more}{speed:,.0f} tok/s, {usage}, {left} left")
-        self.watch.add(line)
-        self.write(line | self.more_for(line))
+        self._follow(line)
+        self.write(line | self._look_closer(update.step))
         self.require_health()
+
+    def _follow(self, line: dict[str, Any]) -> None:
+        self.watch.add(line)
+        if self.yardstick:
+            self.yardstick.add(line)
+
+    def _look_closer(self, step: int) -> dict[str, Any]:
+        """What only some steps' lines have. The other ranks are asked nothing."""
+        alarm, more = self.watch.alarm, dict[str, Any]()
+        with self.gauge.at_no_risk():
+            if sizes := self.gauge.read(step):
+                more["layers"] = sizes
+        if self.yardstick and (reference := self.yardstick.compare(step)):
+            more["reference"] = reference
+        if alarm and alarm.named == step and self.world.is_main:
+            with suppress(UserError, OSError):  # it reads the run's folder, whose loss a save will report
+                logged, told = self.explain(alarm.kind, step, f"{alarm.what}, from step {alarm.began} on.")
+                say(f"warning: {told if running_command() else logged['message']}")  # a trial cannot be branched
+                more |= logged
+        return more
+
+    def explain(self, kind: str, step: int, what: str) -> tuple[dict[str, Any], str]:
+        """Adds where the trouble began and the way back to before it. Returns what to log, and what to say."""
+        began = None if self.watch.began == math.inf else int(self.watch.began)  # a NaN gives no warning
+        part, where = self.gauge.origin(began, self.watch.best_step) if began else (None, "")
+        outlook = "If the hardware was at fault, the same command resumes." if kind == "ruin" else "It may yet heal."
+        message = " ".join(filter(None, [what, where, outlook]))
+        sound_saves = [save for save in self.saves() if save <= self.watch.last_good_step]
+        advice, command = advice_on_divergence(self.folder, sound_saves)
+        line = {"step": step, "alarm": kind, "began": began, "part": part, "message": message, "advice": advice}
+        return line, f"{message} {advice}" + (f"\nThe whole command: {command}" if command else "")
 
     def require_health(self, at_the_end: bool = False) -> None:
         if verdict := self.watch.verdict(at_the_end):

@@ -31,9 +31,9 @@ from nanochat.model.layers import Transformer
 from nanochat.optim.arriving import receive
 from nanochat.run.opening import training_machine
 from nanochat.run.settings import PretrainSettings
-from nanochat.run.step_log import Instant
 from nanochat.run.trainer import Trainer, collector_paused
 from nanochat.runtime.files import FORMAT_VERSIONS, atomic
+from nanochat.runtime.hardware import Instant
 from nanochat.runtime.world import Wait, World
 from nanochat.train.loop import SupervisedSteps, train
 from nanochat.train.pretrain import Setup, build, prepare

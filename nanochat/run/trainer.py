@@ -1,4 +1,5 @@
-"""What happens between the steps of a run: when it resumes, saves, stops and evaluates.
+"""What happens between the steps of a run: this file decides when to save, stop and evaluate. How a save is written,
+a step logged or a fault mended is in `saves.py`, `step_log.py` and `recovery.py`.
 
 The ranks vote after every micro-batch on whether to stop or save, so they always do either at the same step.
 """
@@ -11,39 +12,28 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from nanochat.kernels.accelerate import Kernels, accelerate
 from nanochat.kernels.fp8_delayed import DelayedScaling, DelayedScalingOptimizer
+from nanochat.kernels.inspection import LayerGauge
 from nanochat.model.layers import Transformer
 from nanochat.optim.plain import StepSettings
 from nanochat.optim.sharded import ShardedOptimizer
 from nanochat.remote.store import allowed_seconds
-from nanochat.run.fp8_fallback import change_to_dynamic_scaling
-from nanochat.run.health import Health, LayerGauge, yardstick_for
-from nanochat.run.saves import (
-    RunModels,
-    Saver,
-    has_room_to_spare,
-    load_state,
-    model_writer,
-    when_there_is_room,
-)
+from nanochat.run.pretrain_inputs import yardstick_for
+from nanochat.run.recovery import FAILED_REWARD, change_to_dynamic_scaling, store_reward
+from nanochat.run.saves import RunModels, Saver, model_writer, when_there_is_room
 from nanochat.run.settings import PretrainSettings, TrainingSettings
 from nanochat.run.step_log import LossWatch, StepLogger, Watch, announce_epoch, flop_counter
 from nanochat.run.uploader import Uploader, open_copy
-from nanochat.runtime.console import Diverged, RunError, Stopped, duration, first_line, progress, require, say
-from nanochat.runtime.files import read_record, write_record
+from nanochat.runtime.console import Diverged, RunError, Stopped, duration, first_line, progress, say
 from nanochat.runtime.logbook import begin_work, earlier_gpu_seconds
 from nanochat.runtime.wandb_mirror import mirror_to_wandb
-from nanochat.runtime.workspace import CONFIG, latest_save, read_save, rewind_metrics, save_name
 from nanochat.runtime.world import World, catch_stop_signals
 from nanochat.tasks.questions import RewardError
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.train.loop import SupervisedSteps, Update
-
-FAILED_REWARD = "a function that failed"  # stored for --reward, so that the run may go on with the mended one
 
 
 class StepSource(Protocol):
@@ -143,43 +133,39 @@ class Training:
         self._trainer, self._world, self._folder = trainer, world, folder
         self._source, self._evaluations, self._watch = source, evaluations, watch
 
-        times, metrics = load_last_save(trainer, source.steps), folder / "metrics.jsonl"
-        self._first_step = self._saved_step = self.step
-        self._gauge = LayerGauge(trainer.model, trainer.optimizer, source.example)
-        held.callback(self._gauge.close)
-        yardstick = yardstick_for(settings, trainer.model.config, source.batch) if world.is_main else None
-        self._health = Health(folder, self._gauge, watch, yardstick)
-        self.figures: dict[str, Any] = {}  # what was measured at the step that it resumes from, and later at the end
-        for line in world.on_main(lambda: rewind_metrics(metrics, self.step)):
-            if line["step"] == self.step:
-                self.figures |= line
-            self._health.add(line)
-            watch.add(line)
+        self._saver = Saver(folder / "state", world, settings.keep_saves, getattr(source.schedule, "decay_start", 0))
+        times = self._saver.resume(trainer.optimizer, source.steps)
+        times["compile_seconds"] += trainer.compile_seconds
+        self._first_step = trainer.step = self._saver.step
+        self._next_save = time.monotonic() + 60 * settings.save_minutes
 
         begin_work(steps=source.steps)
         if isinstance(source, SupervisedSteps):
             begin_work(epoch_steps=len(source.rows) / source.rows_per_step)
+        gauge, yardstick = LayerGauge(trainer.model, trainer.optimizer, source.example), None
+        held.callback(gauge.close)
+        if isinstance(settings, PretrainSettings) and settings.recipe and world.is_main:
+            yardstick = yardstick_for(settings, trainer.model.config, source.batch)
+        flops = flop_counter(trainer.model, source)
+        show = held.enter_context(progress("step", source.steps, self.step))
+        self._logger = StepLogger(folder, world, source.steps, flops, show, times, watch, gauge, yardstick, self._saves)
+        self.figures = self._logger.rewind(self.step)  # measured at the step that it resumes from, and later at the end
 
         signals = held.enter_context(catch_stop_signals(world))
         self._check_wandb: Callable[[], None] = lambda: None
         if settings.wandb and world.is_main:
             self._check_wandb = held.enter_context(mirror_to_wandb(folder, settings.wandb))
-        self._decay_start = getattr(source.schedule, "decay_start", 0)
-        self._saver = Saver(folder / "state", world, settings.keep_saves, self._decay_start)
-        self._uploader: Uploader | NoUploader = NoUploader()
+        self._uploader = None
         if settings.remote:
             copy = open_copy(settings.remote, folder, world)
             self._uploader = Uploader(copy, world, self._saver, allowed_seconds(settings), signals)
+
         adapted = vars(settings)["model"] if getattr(settings, "lora_rank", None) else None
         notes = {"total_batch_size": source.batch} | trainer.notes
         write = model_writer(trainer.model, trainer.tokenizer, notes, adapted)
         self._models = RunModels(folder, world, trainer.optimizer, write, source.steps, may_get_worse(settings, source))
-        self._next_save = time.monotonic() + 60 * settings.save_minutes
         held.callback(self._saver.abandon)
         held.callback(self._models.wait)
-        show = held.enter_context(progress("step", source.steps, self.step))
-        flops = flop_counter(trainer.model, source)
-        self._logger = StepLogger(metrics, world, source.steps, flops, show, times, watch, self._health_for)
         self._while_stepping = ExitStack()
 
     @property
@@ -204,7 +190,6 @@ class Training:
             if self.step == self._first_step:  # the first step, which compiles the optimizer, is over
                 self._while_stepping.enter_context(self._world.patience(False))
             self._trainer.step = update.step
-            self._gauge.end(self.step)
             self._logger.record(update)
             self._check_wandb()
         self._stop_save_or_evaluate(mid_step=update is None)
@@ -233,7 +218,7 @@ class Training:
         self._require_scores(owed, self.figures)
         self._logger.require_health(at_the_end=True)  # now with the last update's score
         self.figures |= self._models.conclude(self.figures)
-        if not self._uploader.finish():
+        if self._uploader and not self._uploader.finish():
             raise Stopped(self._world.stop_signal or self._uploader.reason)
         self.figures |= self._logger.times
 
@@ -248,50 +233,49 @@ class Training:
         except RewardError:  # all ranks raise it together, and between two updates
             when_there_is_room(world, folder, self._save_now)
             world.on_main(lambda: store_reward(folder, FAILED_REWARD))
-            self._uploader.finish(everything=True)
+            self._upload(everything=True)
             raise
         except Diverged as error:
             self._saver.wait()
-            line, told = world.on_main(partial(self._health.alarm, "ruin", self.step, str(error), self._saver.steps))
+            line, told = world.on_main(partial(self._logger.explain, "ruin", self.step, str(error)))
             if not line.items() <= self.figures.items():  # a ruined run's command may be repeated
                 self._logger.write(line)
             error.args = (told,)
             raise
 
     def _begin_step(self) -> None:
-        self._gauge.begin(self.step + 1)
+        self._logger.gauge.begin(self.step + 1)
         if isinstance(self._source, SupervisedSteps):
             announce_epoch(self._source, self.step + 1)
 
-    def _health_for(self, line: dict[str, Any]) -> dict[str, Any]:
-        saves = [*self._saver.steps, self._saved_step]  # that one may be under way
-        return self._health.report(line, self._saver.kept(step for step in saves if step > 0))
+    def _saves(self) -> list[int]:
+        return self._saver.kept(step for step in [*self._saver.steps, self._saver.step] if step > 0)
 
     def _stop_save_or_evaluate(self, mid_step: bool) -> None:
         world, settings, deadline = self._world, self._trainer.settings, self._trainer.deadline
-        now = time.monotonic()
+        uploader, now = self._uploader, time.monotonic()
         signalled, over_budget, clock_says_save, saving, uploading, remote_is_gone = world.any(
             world.stop_signal is not None,
             now >= deadline.at,
             now >= self._next_save,
             self._saver.busy,
-            self._uploader.busy,
-            self._uploader.has_given_up,
+            bool(uploader and uploader.busy),
+            bool(uploader and uploader.has_given_up),
         )
         if not saving:
             self._wait_for_save()
-            if not uploading:
-                self._uploader.advance()
+            if uploader and not uploading:
+                uploader.advance()
         if signalled:
             raise Stopped(world.stop_signal or "a signal to another rank")
-        if remote_is_gone:
-            raise Stopped(self._uploader.reason)
+        if uploader and remote_is_gone:
+            raise Stopped(uploader.reason)
         if mid_step or self.step == self._source.steps:
             return
         if over_budget:
             raise Stopped(f"{deadline.flag} reached")
         clock_says_save = clock_says_save and not self._watch.bad_steps  # it would replace a good save
-        if clock_says_save or self._is_due(settings.save_every) or self.step == self._decay_start:
+        if clock_says_save or self._is_due(settings.save_every) or self.step == self._saver.decay_start:
             self._start_save()
             self._next_save = time.monotonic() + 60 * settings.save_minutes
         self._evaluate(self._evaluations)
@@ -322,7 +306,7 @@ class Training:
         due = [each.key for each in evaluations if each.is_score and self._is_due(each.every)]
         lacking = [key for key in due if key not in figures]
         if self._world.any(bool(lacking))[0]:
-            self._uploader.finish(everything=True)
+            self._upload(everything=True)
             error = RunError(
                 f"{self._folder / 'model'} is trained and saved, but has no {' or '.join(lacking or due)}. Mend the "
                 "cause above and run the same command again, which will only measure. Or turn that evaluation off."
@@ -334,32 +318,27 @@ class Training:
         self._logger.catch_up()  # so that no save holds a step that the metrics lack
         self._models.wait()
         self._wait_for_save()
-        if self._saved_step != self.step:
-            self._uploader.note_lag(self.step)
-            self._keep_the_way_back()
-            self._saver.start(self.step, self._trainer.optimizer, self._logger.times, self._uploader.in_use)
-            self._saved_step = self.step
+        if self._saver.step != self.step:
+            if self._uploader:
+                self._uploader.note_lag(self.step)
+            self._saver.pin(self._watch.saves_to_keep(self._saver.steps))
+            in_use = self._uploader.in_use if self._uploader else []
+            self._saver.start(self.step, self._trainer.optimizer, self._logger.times, in_use)
         gc.collect()
         self._logger.restart_clock()
 
-    def _keep_the_way_back(self) -> None:
-        """An alarm's advice must outlast later saves, and above all that of the Ctrl-C with which one follows it."""
-        saves, states = self._watch.saves_to_keep(self._saver.steps), self._folder / "state"
-        if saves and self._world.any(not has_room_to_spare(states / save_name(max(saves))))[0]:
-            say(f"warning: the disk has no room to go on keeping the save of step {max(saves)}.")
-            saves = set()
-        self._saver.pinned = saves
-
     def _wait_for_save(self) -> None:
         if failure := self._saver.wait():
-            say(f"warning: step {self._saved_step} was not saved: {failure}. The save before it stands.")
-            self._saved_step = -1
+            say(f"warning: {failure}")
 
     def _save_now(self) -> None:
         self._start_save()
         if failure := self._saver.wait():
-            self._saved_step = -1
-            raise RunError(f"Step {self.step} was not saved: {failure}. The save before it stands.")
+            raise RunError(failure)
+
+    def _upload(self, everything: bool = False) -> None:
+        if self._uploader:
+            self._uploader.finish(everything)
 
     def _save_the_end(self) -> None:
         self._start_save()
@@ -370,7 +349,7 @@ class Training:
     def _stop(self, cause: str) -> Stopped:
         """The state comes first: a node that is being taken away may have no time for more."""
         when_there_is_room(self._world, self._folder, self._save_now)
-        self._uploader.finish()
+        self._upload()
         message = f"{cause} at step {self.step} of {self._source.steps}."
         if 0 < self.step < self._source.steps:
             try:
@@ -378,30 +357,11 @@ class Training:
                 message += f" The unfinished model is in {self._folder / 'model'}."
             except RunError as error:
                 say(f"warning: {error}")
-        self._uploader.finish(everything=True)
+        self._upload(everything=True)
         more = " with a higher --budget" if cause.startswith("--budget") else ""
         stop = Stopped(f"{message} Run the same command{more} to go on.")
         stop.echo = not self._world.is_main
         return stop
-
-
-class NoUploader:
-    """For a run without a remote."""
-
-    busy = has_given_up = False
-    reason = ""
-
-    def __init__(self) -> None:
-        self.in_use: list[int] = []
-
-    def advance(self) -> bool:
-        return False
-
-    def note_lag(self, step: int) -> None:
-        pass
-
-    def finish(self, everything: bool = False) -> bool:
-        return True
 
 
 def may_get_worse(settings: TrainingSettings, source: StepSource) -> bool:
@@ -409,28 +369,6 @@ def may_get_worse(settings: TrainingSettings, source: StepSource) -> bool:
     if isinstance(settings, PretrainSettings) and isinstance(source, SupervisedSteps) and not settings.init:
         return source.rows_before(source.steps) > len(source.rows)
     return True
-
-
-def load_last_save(trainer: Trainer, steps: int) -> dict[str, float]:
-    """Returns the seconds spent so far."""
-    world = trainer.world
-    save = world.on_main(lambda: latest_save(trainer.settings.folder / "state"))
-    record: dict[str, Any] = {"step": 0, "training_seconds": 0.0}
-    if save is not None:
-        record = world.on_main(lambda: read_save(save))
-        require(record["step"] <= steps, f"{save} is past this run's end. Raise --num-iterations.")
-        say(f"Resuming from step {record['step']}.")
-        world.on_each(lambda: load_state(save, trainer.optimizer))
-    trainer.optimizer.publish_weights()
-    trainer.step = int(record["step"])
-    compiling = record.get("compile_seconds", 0.0) + trainer.compile_seconds
-    return {"training_seconds": record["training_seconds"], "compile_seconds": compiling}
-
-
-def store_reward(folder: Path, name: str) -> None:
-    record = read_record(folder / CONFIG, "run", "")
-    record["settings"]["--reward"] = name
-    write_record(folder / CONFIG, "run", record)
 
 
 @contextmanager

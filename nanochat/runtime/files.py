@@ -6,6 +6,7 @@ named, we know by how it opens.
 
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -184,6 +185,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 # Records: JSON that names its format and version.
+
+
+def finite(figure: float) -> float | None:
+    """JSON has no NaN."""
+    return figure if math.isfinite(figure) else None
 
 
 def write_record(path: Path, kind: str, fields: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What this machine has: its device and precision, its memory, its cores, and the threads that run on them.
+"""What this machine has: its device and precision, its memory, its clock, its cores, and the threads that run on them.
 
 Threads must be settled before torch loads, and `plan` needs no torch at all. So each function imports it for itself.
 """
@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 import tomllib
 from collections.abc import Callable
 from contextlib import suppress
@@ -203,6 +204,36 @@ def keep_freed_memory() -> None:
         top_pad, mmap_threshold = -2, -3  # as malloc.h numbers them
         set_option(top_pad, 2**28)
         set_option(mmap_threshold, 2**25)  # where it would have risen to by itself, which any setting stops
+
+
+# Time.
+
+
+class Instant:
+    """When the device finishes what has been queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        import torch
+
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event is not None:
+            self._event.record()
+        elif device.type == "mps":
+            torch.mps.synchronize()
+        self._clock = time.perf_counter()
+
+    def seconds_since(self, earlier: Instant) -> float:
+        """Waits until this instant has come."""
+        if self._event is None or earlier._event is None:
+            return self._clock - earlier._clock
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1000
+
+
+def seconds_compiling() -> float:
+    """How long torch.compile has worked in this process, by its own account."""
+    dynamo = sys.modules.get("torch._dynamo.utils")  # slow to import, and absent if nothing was compiled
+    return dynamo.calculate_time_spent()["total_wall_time"] if dynamo else 0.0
 
 
 # How many threads compute on a CPU, and how they wait. OpenMP reads both when torch loads.

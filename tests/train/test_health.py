@@ -15,14 +15,16 @@ import pytest
 import torch
 
 from nanochat.cli.verbs import parse_flags
+from nanochat.kernels import inspection
 from nanochat.kernels.accelerate import accelerate
 from nanochat.kernels.assembly import make_optimizer
+from nanochat.kernels.inspection import LayerGauge
 from nanochat.model.config import build_model
 from nanochat.model.lora import add_adapters
 from nanochat.optim.sharded import ShardedOptimizer
-from nanochat.run import health
+from nanochat.run import pretrain_inputs
 from nanochat.run.branch import running_command_with
-from nanochat.run.health import LayerGauge, Yardstick, yardstick_for
+from nanochat.run.pretrain_inputs import Yardstick, yardstick_for
 from nanochat.run.step_log import LossWatch, RewardWatch
 from nanochat.runtime.console import RunError, Stopped
 from nanochat.runtime.logbook import open_entry
@@ -146,7 +148,7 @@ def test_a_failure_in_measuring_costs_only_the_figures(workspace, monkeypatch, c
         raise torch.OutOfMemoryError("no room")
 
     in_process(*fresh(workspace, "whole", 3))
-    monkeypatch.setattr(health, broken, fail)
+    monkeypatch.setattr(inspection, broken, fail)
     in_process(*fresh(workspace, "run", 3))
     assert "OutOfMemoryError: no room" in capsys.readouterr().err
     assert weights_bytes(workspace / "run") == weights_bytes(workspace / "whole")
@@ -333,7 +335,7 @@ def test_the_published_loss_is_that_after_as_many_tokens(capsys, differences, lo
 @pytest.mark.slow
 def test_a_resumed_recipe_logs_its_smoothed_loss_beside_the_published_one(workspace, monkeypatch):
     toy = replace(REFERENCE, shape=(2, 1000, 64), flags={"--total-batch-size": 256}, curve={8: (1.0, 0.1)})
-    monkeypatch.setattr(health, "REFERENCE", toy)
+    monkeypatch.setattr(pretrain_inputs, "REFERENCE", toy)
     command = fresh(workspace, "run", 5, "--recipe", "d22")
     with pytest.raises(Stopped):
         in_process(*command, "--max-minutes", 1e-9)

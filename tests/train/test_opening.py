@@ -70,6 +70,6 @@ def test_a_plain_run_runs_no_code_of_what_it_does_not_use(workspace):
     package = ROOT / "nanochat"
     files = sorted(path.relative_to(package).as_posix() for path in map(Path, called) if package in path.parents)
     unused = "remote/", "run/uploader", "run/branch", "run/migrate", "run/timing", "kernels/fp8", "model/lora"
-    unused += "run/fp8_fallback", "run/pretrain_inputs", "data/pack.py"
+    unused += "run/recovery", "run/pretrain_inputs", "data/pack.py"
     assert "train/loop.py" in files and not [file for file in files if file.startswith(unused)]
     assert len(files) <= 37, " ".join(files)  # one fewer, except on AMD's CPUs with AVX-512

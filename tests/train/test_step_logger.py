@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 
@@ -17,9 +18,8 @@ def test_compiling_inside_a_step_is_reported_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(step_log, "seconds_compiling", lambda: next(compiled))
     monkeypatch.setattr(step_log, "Instant", lambda device: SimpleNamespace(seconds_since=lambda earlier: 10))
     times = {"training_seconds": 0, "compile_seconds": 2}
-    logger = step_log.StepLogger(
-        tmp_path / "metrics.jsonl", alone(), 2, lambda _: 1, lambda *_: None, times, LossWatch(9.0)
-    )
+    watch, gauge = LossWatch(9.0), MagicMock(**{"read.return_value": None})
+    logger = step_log.StepLogger(tmp_path, alone(), 2, lambda _: 1, lambda *_: None, times, watch, gauge, None, list)
     for step in (1, 2):
         logger.record(Update(step, torch.ones(()), StepSettings(1, 0, 0), 8, {}))
     logger.catch_up()

@@ -146,7 +146,7 @@ def test_a_full_disk_costs_that_save_alone(workspace, monkeypatch, capsys):
         patch.setattr(state, "save_tensors", fills_up)
         before_step(patch, 6, lambda: signal.raise_signal(signal.SIGTERM))
         in_process(*fresh(workspace, "run", 9, "--save-every", 2))
-    assert "step 4 was not saved" in capsys.readouterr().err and saves(workspace / "run") == ["step_000002"]
+    assert "warning: Step 4 was not saved" in capsys.readouterr().err and saves(workspace / "run") == ["step_000002"]
     in_process(*fresh(workspace, "run", 9))
     assert weights_bytes(workspace / "run") == weights_bytes(workspace / "whole")
     assert metrics(workspace / "run") == metrics(workspace / "whole")
