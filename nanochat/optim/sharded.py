@@ -150,7 +150,7 @@ class ShardedOptimizer:
         narrowed = [b for b in self.buckets if reduce_in_bf16 and world.size > 1 and b.gradients.dtype == torch.float32]
         self._wires = {bucket: torch.empty_like(bucket.gradients, dtype=torch.bfloat16) for bucket in narrowed}
         self.figures: dict[str, Tensor] = {}  # of the last step, for the log
-        self.watch = unwatched  # around each bucket's update: now and then `run/health.py` measures it
+        self.watch = unwatched  # around each bucket's update: now and then `LayerGauge` measures it
         self._collected: set[str] = set()  # parameters that have a gradient in this step
         self._awaited: dict[Bucket, set[str]] = {}  # in the last backward pass: gradients still to come
         self._reducing: dict[Bucket, Wait] = {}

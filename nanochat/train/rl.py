@@ -34,8 +34,9 @@ from nanochat.optim.plain import StepSettings
 from nanochat.run.finetune_settings import RLSettings
 from nanochat.run.migrate import reward_name
 from nanochat.run.opening import TrainingResult, open_run, stored_settings
+from nanochat.run.recovery import FAILED_REWARD, store_reward
 from nanochat.run.step_log import RewardWatch
-from nanochat.run.trainer import FAILED_REWARD, Evaluation, store_reward
+from nanochat.run.trainer import Evaluation
 from nanochat.runtime.console import say
 from nanochat.runtime.files import fingerprint
 from nanochat.runtime.hardware import usable_memory
