@@ -1,8 +1,5 @@
 """The verbs that prepare for training and that use its model, in the order of the pipeline. Each hands its settings to
-the library, and prints what comes back.
-
-A verb imports what it needs when it runs, so that none waits for the libraries of another.
-"""
+the library, and prints what comes back."""
 
 from __future__ import annotations
 
@@ -22,11 +19,12 @@ from nanochat.runtime.console import (
     print_table,
     printable,
     require,
+    require_positive,
     say,
     size,
 )
 from nanochat.runtime.hardware import STALL_SECONDS, DeviceSettings
-from nanochat.runtime.workspace import RemoteSettings
+from nanochat.runtime.workspace import RemoteSettings, WorkspaceSettings
 
 if TYPE_CHECKING:
     from nanochat.data.pack import PackSettings
@@ -82,6 +80,30 @@ def run_pack(settings: PackSettings) -> None:
             f"{rows['train']:,} training and {rows['val']:,} validation rows of {settings.max_seq_len} tokens. "
             f"They hold {kept:,} of the text's {tokens:,} tokens ({kept / tokens:.0%})."
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(WorkspaceSettings, SourceSettings):
+    data: tuple[str, ...] = ()
+    """Show these conversations for `sft`, or pairs for `dpo`, in place of the corpus. Needs --model."""
+    model: Path | None = None
+    """A model folder, whose tokenizer and context to use."""
+    samples: int = 3
+    """How many documents, rows or conversations to show of each."""
+
+
+def run_inspect(settings: InspectSettings) -> None:
+    from nanochat.report.preview import describe_data, describe_workspace
+
+    require_positive(settings, "samples", or_zero=True)
+    if settings.data:
+        require(settings.model, "--data needs --model, whose tokenizer turns conversations into tokens.")
+        assert settings.model is not None
+        lines = describe_data(settings, settings.model, settings.samples)
+    else:
+        lines = describe_workspace(settings.dir, settings.model, settings.samples)
+    for line in lines:
+        print_stream([printable(line)])
 
 
 @dataclass(frozen=True, kw_only=True)

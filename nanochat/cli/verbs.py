@@ -1,6 +1,7 @@
 """The table of verbs. Each has one dataclass of settings, whose fields are its flags, and a function to run.
 
-Only a verb's own settings are imported to parse its flags, so `--help` and a mistyped flag answer at once.
+Only a verb's own settings are imported to parse its flags, so `--help` and a mistyped flag answer at once. A verb
+imports the rest when it runs, so that none waits for the libraries of another.
 """
 
 import re
@@ -41,12 +42,12 @@ VERBS = {
 }
 SETTINGS = {
     "quickstart": "nanochat.cli.quickstart:QuickstartSettings",
-    "doctor": "nanochat.cli.tool_verbs:DoctorSettings",
+    "doctor": "nanochat.cli.cost_verbs:DoctorSettings",
     "plan": "nanochat.costs.plan_flags:PlanSettings",
     "data": "nanochat.ingest.gather:DataSettings",
     "tokenizer": "nanochat.data.train_tokenizer:TokenizerSettings",
     "pack": "nanochat.data.pack:PackSettings",
-    "inspect": "nanochat.cli.tool_verbs:InspectSettings",
+    "inspect": "nanochat.cli.model_verbs:InspectSettings",
     "fetch": "nanochat.cli.model_verbs:FetchSettings",
     "pretrain": "nanochat.run.settings:PretrainSettings",
     "sft": "nanochat.run.finetune_settings:SFTSettings",
@@ -58,11 +59,15 @@ SETTINGS = {
     "serve": "nanochat.model_flags:ServeSettings",
     "import": "nanochat.model_flags:ImportSettings",
     "export": "nanochat.model_flags:ExportSettings",
-    "report": "nanochat.cli.tool_verbs:ReportSettings",
+    "report": "nanochat.cli.cost_verbs:ReportSettings",
     "compare": "nanochat.experiments.experiment_flags:CompareSettings",
     "sweep": "nanochat.experiments.experiment_flags:SweepSettings",
 }
-TOOLS = "doctor", "plan", "inspect", "report", "compare", "sweep"
+MODULES = {  # where a verb's `run_` function is, if not in `model_verbs`
+    "quickstart": "quickstart",
+    **dict.fromkeys(("plan", "doctor", "report"), "cost_verbs"),
+    **dict.fromkeys(("compare", "sweep"), "experiment_verbs"),
+}
 TRAINING = "pretrain", "sft", "rl", "dpo"  # each is the function of that name in `train/`
 LOGGED = "data", "tokenizer", "pack", "fetch", *TRAINING, "eval"  # they work on a workspace
 SCORES = {
@@ -179,12 +184,11 @@ def run_verb(verb: str, flags: list[str]) -> None:
         entry = mirrored(verb, settings, entry)
     with entry:
         if getattr(settings, "profile", False):
-            resolve_name("nanochat.cli.tool_verbs:run_profile")(settings)
+            resolve_name("nanochat.cli.experiment_verbs:run_profile")(settings)
         elif verb in TRAINING:
             run_training(verb, settings)
         else:
-            module = "quickstart" if verb == "quickstart" else "tool_verbs" if verb in TOOLS else "model_verbs"
-            resolve_name(f"nanochat.cli.{module}:run_{verb}")(settings)
+            resolve_name(f"nanochat.cli.{MODULES.get(verb, 'model_verbs')}:run_{verb}")(settings)
 
 
 def run_training(verb: str, settings: Any) -> None:

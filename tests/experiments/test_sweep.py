@@ -12,7 +12,7 @@ import time
 import pytest
 import yaml
 
-from nanochat.cli.tool_verbs import trial_flags
+from nanochat.cli.experiment_verbs import trial_flags
 from nanochat.cli.verbs import parse_flags
 from nanochat.experiments import sweep, trial_runs
 from nanochat.runtime.console import UserError

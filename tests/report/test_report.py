@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nanochat.cli import tool_verbs
+from nanochat.cli import cost_verbs
 from nanochat.data.packed import PackedCorpus
 from nanochat.report.bill import CostBreakdown, is_contender, what_is_lacking
 from nanochat.report.stored import Workspace
@@ -397,7 +397,7 @@ def test_watching_follows_a_run_through_its_remote(workspace, tmp_path, monkeypa
         with pytest.raises(Stopped):
             in_process(*fresh(workspace, "run", 9, *remote, "--max-minutes", 1e-9))
 
-    monkeypatch.setattr(tool_verbs, "time", SimpleNamespace(sleep=train_meanwhile))
+    monkeypatch.setattr(cost_verbs, "time", SimpleNamespace(sleep=train_meanwhile))
     last = Page(laptop, "--watch", *remote)
     assert [re.findall(r"run: stopped at step (\d)", page) for page in seen] == [[], ["1"], ["2"]]
     assert all('"refresh"' in page for page in seen) and '"refresh"' not in last.source
