@@ -313,6 +313,6 @@ def run_export(settings: ExportSettings) -> None:
         export_gguf(settings)
     else:
         from nanochat.export.transformers_folder import export_folder
-        from nanochat.report.card import model_history
+        from nanochat.report.facts import model_history
 
         export_folder(settings, model_history(settings.model))

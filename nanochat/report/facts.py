@@ -16,9 +16,10 @@ from nanochat.data.packed import PackedCorpus, validate_sources, workspace_token
 from nanochat.data.rows import Rows
 from nanochat.model.config import ModelConfig, count
 from nanochat.model_flags import EVAL_TOKENS
+from nanochat.report.bill import CostBreakdown
 from nanochat.report.sharing import without_paths
-from nanochat.report.stored import StoredRun, Workspace
-from nanochat.runtime.console import UserError
+from nanochat.report.stored import SCORES, STAGES, StoredRun, Workspace, is_run
+from nanochat.runtime.console import UserError, dollars, duration
 from nanochat.runtime.files import fingerprint
 from nanochat.runtime.workspace import OutputDir
 from nanochat.tokenizer.bpe import Tokenizer
@@ -246,3 +247,39 @@ def baseline(name: str, folder: Path, identity: str, made_by: Path, max_tokens: 
 
     packed = PackedCorpus.open(folder.parent, tokenizer, made_by, folder.name)
     return validate_sources(measure, packed, max_tokens, alone)["val_bpb"]
+
+
+# The same facts for an exported model's card: a table for each run that led to it.
+
+
+def model_history(model: Path) -> str:
+    """Empty unless the model is a run's result, and lies in its workspace."""
+    folder = model.resolve().parent
+    runs = Workspace(folder.parent).runs if model.resolve().name == "model" and is_run(folder) else []
+    return "\n\n".join(describe_run(each) for run in runs if run.folder == folder for each in run.lineage)
+
+
+def describe_run(run: StoredRun) -> str:
+    bill, step = CostBreakdown(run.commands, None), run.model_step or run.step
+    rows = {
+        "started from": as_code(origin(run)),
+        "data": ", ".join(map(as_code, sources(run))) or "not on record",
+        "steps": f"{step:,}" if step >= planned_steps(run) else f"{step:,} (unfinished)",
+    }
+    if run.lines and run.commands:
+        rows["time in training steps"] = f"{duration(run.last('training_seconds'))} on {run.commands[-1].hardware}"
+        rows["cost"] = bill.basis if bill.price is None else f"{dollars(bill.gpu_hours() * bill.price)}, {bill.basis}"
+    for key, score in run.scores.items():
+        partly = "" if score.whole and score.step == step else f" (not a whole evaluation; at step {score.step:,})"
+        rows[SCORES[key]] = f"{score.value:.4f}{partly}"
+    for name, task in run.chat_tasks.items():
+        rows[f"accuracy on {as_code(file_name(name))}"] = f"{task.accuracy:.1%} of {task.examples:,} questions"
+    flags = {key: value for key, value in run.settings.items() if key.startswith("--") and key != "--data"}
+    rows["settings"] = ", ".join(f"{key} {as_code(value)}" for key, value in flags.items() if value is not None)
+    table = "\n".join(f"| {name} | {value} |" for name, value in rows.items())
+    return f"### {STAGES.get(run.stage, 'Training')}\n\n| | |\n|---|---|\n{table}"
+
+
+def as_code(value: Any) -> str:
+    text = f"{value:g}" if isinstance(value, float) else str(value)
+    return "`" + " ".join(text.replace("`", "'").replace("|", r"\|").split()) + "`"

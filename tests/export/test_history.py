@@ -2,7 +2,7 @@
 
 import shutil
 
-from nanochat.report.card import model_history
+from nanochat.report.facts import model_history
 from tests.helpers import ROOT, in_process
 from tests.report.made_up import write_scores
 from tests.toy import onward
