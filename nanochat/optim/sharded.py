@@ -225,7 +225,8 @@ class ShardedOptimizer:
 
     def _receive_all(self) -> None:
         """Before the buffers are used directly, and not through a parameter."""
-        receive(parameter for bucket in self.buckets for parameter in bucket.parameters.values())
+        if self.world.size > 1:
+            receive(parameter for bucket in self.buckets for parameter in bucket.parameters.values())
 
     def forget_gradients(self) -> None:
         self._reducing, self._collected = {}, set()

@@ -72,4 +72,4 @@ def test_a_plain_run_runs_no_code_of_what_it_does_not_use(workspace):
     unused = "remote/", "run/uploader", "run/branch", "run/migrate", "run/timing", "kernels/fp8", "model/lora"
     unused += "run/recovery", "run/pretrain_inputs", "data/pack.py"
     assert "train/loop.py" in files and not [file for file in files if file.startswith(unused)]
-    assert len(files) <= 37, " ".join(files)  # one fewer, except on AMD's CPUs with AVX-512
+    assert len(files) <= 35, " ".join(files)
