@@ -20,7 +20,7 @@ from dev.peer import Report, ask_peer, peer_environment
 from nanochat.checkpoint import WEIGHTS, ModelFolder, save_model
 from nanochat.cli.verbs import run_verb
 from nanochat.data.pack import pack_corpus
-from nanochat.data.packed import PackedCorpus
+from nanochat.data.rows import PackedCorpus
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.core import evaluate_core
 from nanochat.evals.fast_scoring import choose_scorer

@@ -9,8 +9,7 @@ import torch
 from nanochat.costs.job import Job
 from nanochat.costs.planner import Estimate, Input
 from nanochat.costs.quotes import load_prices
-from nanochat.data.packed import PackedCorpus
-from nanochat.data.rows import Batch, Rows
+from nanochat.data.rows import Batch, PackedCorpus, Rows
 from nanochat.run.opening import training_dtype, training_machine
 from nanochat.run.settings import PretrainSettings
 from nanochat.run.timing import build_scratch, time_steps

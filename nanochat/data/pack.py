@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from nanochat.data.best_fit import pack_documents
-from nanochat.data.packed import BORROWED, REPACK, damaged_rows
-from nanochat.data.rows import row_dtype, write_rows
+from nanochat.data.rows import BORROWED, REPACK, damaged_rows, row_dtype, write_rows
 from nanochat.ingest.corpus import Corpus, read_documents
 from nanochat.runtime.console import RunError, progress, require, say
 from nanochat.runtime.files import atomic, file_sha256, read_record, remove, require_space, write_record

@@ -14,7 +14,7 @@ import torch
 
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.pack import mend_rows
-from nanochat.data.packed import PackedCorpus, validate_sources
+from nanochat.data.rows import PackedCorpus, validate_sources
 from nanochat.evals.answers import evaluate_answers, overall, right_answers
 from nanochat.evals.bpb import bits_per_byte
 from nanochat.evals.bundle import open_bundle

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from nanochat.data.packed import NOTHING_HELD_OUT
+from nanochat.data.rows import NOTHING_HELD_OUT
 from nanochat.evals.answers import Answer, evaluate_answers, overall
 from nanochat.evals.bundle import open_bundle
 from nanochat.evals.fast_scoring import choose_scorer

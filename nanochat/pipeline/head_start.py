@@ -62,7 +62,7 @@ def pack_conversations_ahead(dial: Dial, settings: SFTSettings) -> None:
     import torch
 
     from nanochat.checkpoint import ModelFolder
-    from nanochat.data.packed import workspace_tokenizer
+    from nanochat.data.rows import workspace_tokenizer
     from nanochat.runtime.world import World
     from nanochat.tokenizer.bpe import Tokenizer
     from nanochat.train.sft_data import open_conversations, pack_conversations

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nanochat.data.packed import PackedCorpus, validate_sources, workspace_tokenizer
-from nanochat.data.rows import Rows
+from nanochat.data.rows import PackedCorpus, Rows, validate_sources, workspace_tokenizer
 from nanochat.model.config import ModelConfig, count
 from nanochat.model_flags import EVAL_TOKENS
 from nanochat.report.bill import CostBreakdown

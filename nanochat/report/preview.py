@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from nanochat.data.conversation_rows import truncate
-from nanochat.data.packed import PackedCorpus, source_of, workspace_tokenizer
+from nanochat.data.rows import PackedCorpus, source_of, workspace_tokenizer
 from nanochat.ingest.corpus import Corpus, read_documents
 from nanochat.ingest.decoding import plain_name
 from nanochat.ingest.layouts import ANSWERS, CHOSEN, KEYS, read_preferences

@@ -11,8 +11,7 @@ from typing import Any
 
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.pack import pack_corpus
-from nanochat.data.packed import PackedCorpus
-from nanochat.data.rows import Rows
+from nanochat.data.rows import PackedCorpus, Rows
 from nanochat.evals.bundle import Bundle, open_bundle
 from nanochat.ingest.corpus import Corpus
 from nanochat.model.config import ModelConfig

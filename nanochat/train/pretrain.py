@@ -18,8 +18,7 @@ import torch
 
 from nanochat.checkpoint import ModelFolder
 from nanochat.data.pack import mend_rows
-from nanochat.data.packed import NOTHING_HELD_OUT, PackedCorpus, damaged_rows, validate_sources, workspace_tokenizer
-from nanochat.data.rows import Rows
+from nanochat.data.rows import NOTHING_HELD_OUT, PackedCorpus, Rows, damaged_rows, validate_sources, workspace_tokenizer
 from nanochat.evals.bpb import bits_per_byte
 from nanochat.evals.bundle import Bundle
 from nanochat.evals.core import evaluate_core

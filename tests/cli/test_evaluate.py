@@ -8,7 +8,7 @@ import torch
 
 from nanochat import cli
 from nanochat.checkpoint import ModelFolder
-from nanochat.data.packed import PackedCorpus
+from nanochat.data.rows import PackedCorpus
 from nanochat.evals import evaluate
 from tests.helpers import nanochat, shared
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from nanochat.checkpoint import ModelFolder
 from nanochat.cli import quickstart
 from nanochat.cli.verbs import VERBS
-from nanochat.data.packed import PackedCorpus
+from nanochat.data.rows import PackedCorpus
 from nanochat.ingest.corpus import Corpus, read_documents
 from nanochat.runtime.console import UserError
 from nanochat.tokenizer.bpe import Tokenizer

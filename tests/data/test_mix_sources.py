@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 from nanochat.cli import main
-from nanochat.data import packed as packed_module
 from nanochat.data import rows as rows_module
 from nanochat.data.pack import PackSettings
 from nanochat.data.pack import pack as pack_rows
-from nanochat.data.packed import PackedCorpus, validate_sources
+from nanochat.data.rows import PackedCorpus, validate_sources
 from nanochat.ingest.corpus import Corpus
 from nanochat.ingest.sources import CLIMBMIX
 from nanochat.runtime.console import UserError
@@ -110,8 +109,7 @@ def test_a_mixture_is_packed_while_a_download_stalls(hub, tmp_path, stalled):  #
 
 @pytest.fixture
 def short_spans(monkeypatch):
-    for module in rows_module, packed_module:
-        monkeypatch.setattr(module, "SHUFFLE_SPAN", 64)
+    monkeypatch.setattr(rows_module, "SHUFFLE_SPAN", 64)
 
 
 def share_of_b(rows, start, stop):
@@ -132,7 +130,7 @@ def test_a_stored_corpus_and_a_stopped_run_keep_their_order(tmp_path, short_span
     run_data(out, tmp_path / "in")
     new = pack(out)
     settings = json.loads((out / "rows/config.json").read_text())["settings"]
-    resumed = reopened(out, resumes=packed_module.fingerprint(settings))
+    resumed = reopened(out, resumes=rows_module.fingerprint(settings))
     assert resumed.fingerprint != new.fingerprint and share_of_b(resumed.train, 0, 900) == 0
 
     config = json.loads((out / "corpus/config.json").read_text())

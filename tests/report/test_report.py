@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from nanochat.cli import cost_verbs
-from nanochat.data.packed import PackedCorpus
+from nanochat.data.rows import PackedCorpus
 from nanochat.report.bill import CostBreakdown, is_contender, what_is_lacking
 from nanochat.report.stored import Workspace
 from nanochat.runtime.console import Stopped, UserError

@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from nanochat.checkpoint import ModelFolder
-from nanochat.data.packed import PackedCorpus
+from nanochat.data.rows import PackedCorpus
 from nanochat.evals.bpb import bits_per_byte
 from nanochat.ingest.corpus import Corpus, Split, read_documents
 from nanochat.kernels.accelerate import Kernels, accelerate
