@@ -20,7 +20,6 @@ from nanochat.kernels import checks
 from nanochat.kernels.accelerate import Kernels, accelerate, uncompiled
 from nanochat.kernels.choose import announce, choose_kernels, failure_of, give_up_compiling, leave_out, works
 from nanochat.kernels.cpu_attention import banded_attention, suits_bands
-from nanochat.kernels.cpu_products import LARGE
 from nanochat.kernels.crashes import CrashedBefore, on_trial
 from nanochat.kernels.fp8 import DynamicScaling
 from nanochat.kernels.fp8_delayed import DelayedScaling, DelayedScalingOptimizer, Scales
@@ -87,8 +86,6 @@ def assemble(
     options: dict[str, Any] = {"compile": wishes.compile, "must_compile": wishes.is_recipe, "for_training": True}
     kernels = choose_kernels(world, dtype, config.head_dim, **options, row_length=sizing.row_length)
     kernels = replace(kernels, recompute_above=0 if wishes.recompute else None)
-    if config.width < LARGE:  # every product has the width for a side, so none is large enough for oneDNN
-        kernels = replace(kernels, linear=torch.nn.functional.linear)
     scaling = wishes.fp8_scaling if wishes.fp8_scaling and can_use_fp8(kernels, world, dtype, config) else None
     size, attention = first_size(scaling), next(iter(kernels.attentions))
     tuner = Tuner(world, choices) if on_gpu else None

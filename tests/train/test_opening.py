@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from nanochat.kernels.cpu_products import PREFER_ONEDNN
 from nanochat.runtime.console import UserError
 from nanochat.runtime.world import World
 from tests.helpers import ROOT, in_process
@@ -72,4 +73,4 @@ def test_a_plain_run_runs_no_code_of_what_it_does_not_use(workspace):
     unused = "remote/", "run/uploader", "run/branch", "run/migrate", "run/timing", "kernels/fp8", "model/lora"
     unused += "run/recovery", "run/pretrain_inputs", "data/pack.py"
     assert "train/loop.py" in files and not [file for file in files if file.startswith(unused)]
-    assert len(files) <= 35, " ".join(files)
+    assert len(files) <= 35 + PREFER_ONEDNN, " ".join(files)  # whose products have a file of their own
