@@ -39,7 +39,7 @@ if TYPE_CHECKING:  # `inspect` opens sources without torch
     from nanochat.checkpoint import ModelFolder
     from nanochat.runtime.world import World
 
-MOST_REMEMBERED = 32_000_000  # bytes of a file's conversations
+MOST_REMEMBERED = 32_000_000  # bytes of conversations, which the files of --data share
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,17 @@ def open_conversations(settings: SFTSettings, start: "ModelFolder", begun: dict[
 
 def open_sources(settings: SourceSettings) -> list[ConversationSource]:
     require(settings.data, "--data needs at least one task or file.")
-    return [open_source(entry, settings.task_data, settings.encoding, settings.skip_bad) for entry in settings.data]
+    options = settings.task_data, settings.encoding, settings.skip_bad
+    return [open_source(entry, *options, among=len(settings.data)) for entry in settings.data]
 
 
 def open_source(
-    entry: str, task_data: Path | None, encoding: str | None = None, skip_bad: bool = False, flag: str = "--data"
+    entry: str,
+    task_data: Path | None,
+    encoding: str | None = None,
+    skip_bad: bool = False,
+    flag: str = "--data",
+    among: int = 1,
 ) -> ConversationSource:
     name, epochs = entry, 1.0
     if not Path(entry).is_file() and (match := re.fullmatch(r"(.+):(-?\d*\.?\d+)", entry)):
@@ -118,7 +124,7 @@ def open_source(
     if path.is_file():
         read = partial(read_conversations, path, encoding, skip_bad)
         checksum = file_sha256(path)[:16] + (f" as {encoding}" if encoding else "")
-        return ConversationSource(path.name, checksum, epochs, remembered(read), path)
+        return ConversationSource(path.name, checksum, epochs, remembered(read, MOST_REMEMBERED // among), path)
     require(
         name.partition("/")[0] in TASKS,
         f"{flag} {entry} is neither a file nor a task. The tasks are {', '.join(TASKS)}.",
@@ -127,7 +133,7 @@ def open_source(
     return ConversationSource(name, task.fingerprint, epochs, task.conversations)
 
 
-def remembered(read: Callable[..., Iterator[Conversation]]) -> Callable[..., Iterator[Conversation]]:
+def remembered(read: Callable[..., Iterator[Conversation]], most_bytes: int) -> Callable[..., Iterator[Conversation]]:
     """A run reads a file a dozen times, to size itself, hold some out and score. So a small one is kept parsed."""
     kept: list[bytes] = []  # pickles are compact, and give each reader a copy of its own
 
@@ -135,7 +141,7 @@ def remembered(read: Callable[..., Iterator[Conversation]]) -> Callable[..., Ite
         if kept and not report:
             yield from map(pickle.loads, kept)
             return
-        pickles, room = [], MOST_REMEMBERED
+        pickles, room = [], most_bytes
         for conversation in read(report=report):
             if room > 0:
                 pickles.append(pickle.dumps(conversation))

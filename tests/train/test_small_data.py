@@ -16,7 +16,7 @@ from nanochat.data.rows import Rows
 from nanochat.evals.chatcore import can_chat, evaluate_chat
 from nanochat.inference.engine import Token, plain_greedy
 from nanochat.run import sizes
-from nanochat.run.finetune_settings import DPOSettings, SFTSettings
+from nanochat.run.finetune_settings import DPOSettings, SFTSettings, SourceSettings
 from nanochat.run.forgetting import GENERAL, REPLY_TOKENS, general_problems, with_replay
 from nanochat.runtime.console import Stopped, UserError
 from nanochat.tasks.catalog import open_task
@@ -50,6 +50,15 @@ def test_a_small_file_is_parsed_again_only_for_a_report(tmp_path, monkeypatch, r
         assert conversations == list(read(file))
         conversations[0].clear()  # nor may one reader's changes reach the next
     assert len(calls) == readings and calls.count(True) == 1
+
+
+def test_many_files_share_the_room_for_parsed_conversations(tmp_path, monkeypatch):
+    files = [write_sums(tmp_path / f"{number}.jsonl", 20) for number in range(9)]
+    monkeypatch.setattr(sft_data, "MOST_REMEMBERED", 10_000)  # enough for any one of them
+    one, all_nine = (open_sources(SourceSettings(data=tuple(map(str, some)))) for some in (files[:1], files))
+    assert len(list(sft_data.conversations_of(one + all_nine))) == 200
+    write_sums(files[0], 3)
+    assert [len(list(sources[0].conversations())) for sources in (one, all_nine)] == [20, 3]
 
 
 def write_for(verb, file, count):
