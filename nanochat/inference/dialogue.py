@@ -155,7 +155,9 @@ class Dialogue:
         def remembered() -> Iterator[int]:
             scheduler, self._scheduler = self._scheduler, None  # Ctrl-C may leave it in any state
             if not scheduler or scheduler.capacity < len(prompt) + self.max_tokens:
-                scheduler = Scheduler(self.engine, 1, 2 * len(prompt) + self.max_tokens, self.engine.piece)
+                del scheduler  # or a GPU would hold two caches
+                longest = max(len(prompt), min(2 * len(prompt), room))  # with room for later turns
+                scheduler = Scheduler(self.engine, 1, longest + self.max_tokens, self.engine.piece)
             for token in tokens_of(self.engine, request, scheduler):
                 reply.append(token)
                 yield token

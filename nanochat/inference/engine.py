@@ -30,7 +30,8 @@ from nanochat.tasks.calculator import ToolWatcher
 from nanochat.tokenizer.bpe import Tokenizer
 
 FREE = -1  # no token is forced here
-WORTH_KEEPING = 32  # tokens of a prompt. A row with no past can use faster attention
+WORTH_KEEPING = 32  # tokens of a prompt. A row with no past can use faster attention, which needs no mask
+MOST_MASKED = 512  # new tokens behind those: the mask has an entry for each of them and each key
 # The (B, 1) newest tokens of the cache's first rows, and how many came before each -> (B, V) logits.
 DecodingStep = Callable[[Tensor, list[int]], Tensor]
 
@@ -221,7 +222,8 @@ class Scheduler:
     def _admit(self, reply: Reply) -> Reply:
         """A chat's next prompt begins with all that was said. What the row still holds of that is not read again."""
         shared = sum(itertools.takewhile(bool, map(operator.eq, self._left_behind, reply.tokens[:-1])))
-        if shared >= WORTH_KEEPING and not reply.request.score_prompt:
+        mask_is_small = len(reply.tokens) - shared <= MOST_MASKED or len(reply.tokens) > self.piece
+        if shared >= WORTH_KEEPING and mask_is_small and not reply.request.score_prompt:
             reply.prefilled = shared
         self._left_behind = []
         return reply

@@ -1,6 +1,7 @@
 """A prompt that continues what a row already holds is read only from where it differs."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from nanochat.inference.dialogue import Dialogue
 from nanochat.inference.engine import Engine, Request, Scheduler
 from nanochat.inference.load import fast_engine
 from nanochat.kernels.onnx_model import in_onnx
+from nanochat.model.cache import KVCache
 from tests.inference.test_engine import BYTES
 from tests.models import FAST, TUNED_SHAPE, random_model
 
@@ -89,3 +91,29 @@ def test_a_chat_goes_on_after_a_reply_that_was_broken_off():
     next(dialogue.ask("And?"))
     anew = Dialogue(engine, 20, 0, None, 0, turns=list(dialogue.turns))
     assert list(dialogue.ask("Go on.")) == list(anew.ask("Go on."))
+
+
+def test_a_growing_chat_holds_one_cache_that_fits_the_context(monkeypatch):
+    engine = fast_engine(random_model(vocab_size=BYTES.vocab_size, context=1024), BYTES, FAST)
+    empty, caches, capacities = KVCache.empty, [], []
+
+    def the_only_cache(*shape):
+        assert not [earlier for earlier in caches if earlier() is not None]
+        cache = empty(*shape)
+        caches.append(weakref.ref(cache.keys[0]))
+        capacities.append(cache.tokens.size(1))
+        return cache
+
+    monkeypatch.setattr(KVCache, "empty", the_only_cache)
+    dialogue = Dialogue(engine, 2, 0, None, 0)
+    for length in (50, 700, 100, 700, 1100):  # the last alone is longer than the context
+        list(dialogue.ask("?" * length))
+    assert capacities == [256, 1024, 1280]
+
+
+@pytest.mark.parametrize(("piece", "wanted"), [(None, [40, 639]), (320, [40, 320, 279])])
+def test_a_long_prompt_keeps_a_short_beginning_only_if_it_is_read_in_pieces(model, piece, wanted):
+    engine, prompts = fast_engine(model, BYTES, FAST, max_rows=1), [list(range(41)), [*range(40), *[7] * 600]]
+    engine.piece, read = piece, count_reading(engine)
+    engine.generate([Request(prompt, 1) for prompt in prompts])
+    assert read == wanted
