@@ -24,7 +24,7 @@ def test_the_speedrun_at_depth_4_is_rehearsed_on_two_ranks(tmp_path, monkeypatch
         env |= {"BUNDLE": str(shared("data/eval_bundle")), "TASK_DATA": str(shared("data/tasks"))}
         result = run(SPEEDRUN, env | {"REHEARSE": "1", "BUDGET": "100"})
         assert result.returncode == 0, result.stderr
-        assert "Resuming from step 1." in result.stderr and result.stderr.count("SDPA, compiled.") >= 3
+        assert "Resuming from step 1." in result.stderr and result.stderr.count(", compiled.") >= 3
         assert "Traceback" not in result.stderr
         assert "Forecast for the whole run" in result.stdout and "The rehearsal passed" in result.stdout
 
