@@ -186,6 +186,7 @@ def test_the_quickstarts_model_uses_its_calculator(quickstart):
     assert sum(verdicts) >= 180
     reply = "".join(Dialogue(engine, 64, 0.0, 50, 0).ask("What is 12 divided by 0?"))
     assert reply == "<<12/0>> My calculator cannot work that out."
+    assert "".join(Dialogue(engine, 64, 0.0, 50, 0).ask("What is two plus two?")).startswith("<<2+2=4>>")
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from nanochat.runtime.workspace import OutputDir, StageSettings
 # Uncompiled: it needs no C++ compiler, and at this size compiling would take longer than it saves.
 PRETRAIN = "--depth 4 --aspect-ratio 32 --head-dim 32 --total-batch-size 2048 --core-metric-every -1 --no-compile"
 TUNED, UNTUNED = "--tuned --num-iterations 400", "--num-iterations 500"
-MIXTURE, OLDER_MIXTURE = "--data identity:3 arithmetic failed_sums", "--data identity:3 arithmetic"
+MIXTURE, LATER_TASKS = "--data identity:3 arithmetic", ("failed_sums", "worded_sums")
 SFT = "--num-iterations 450 --no-compile"
 EVAL = "--tasks arithmetic"
 QUESTIONS = "Who are you?", "What is 482 times 17?", "What is 100 divided by 8?"
@@ -59,13 +59,13 @@ def run_quickstart(settings: QuickstartSettings) -> None:
         pipeline = Pipeline(settings.dir)
         base, sft = (begun_with(run, settings) for run in (settings.dir / "base", pipeline.chat))
         length = UNTUNED if base and not base.get("--key-offset") else TUNED
-        mixture = OLDER_MIXTURE if sft and "failed_sums" not in str(sft.get("--data")) else MIXTURE
+        later = [task for task in LATER_TASKS if not sft or task in str(sft.get("--data"))]
         for name, flags in {
             "data": words(source=settings.source, text_column=settings.text_column),
             "tokenizer": words(vocab_size=2048),
             "pack": words(max_seq_len=128),
             "pretrain": [*device, *length.split(), *PRETRAIN.split()],
-            "sft": [*device, *mixture.split(), *SFT.split()],
+            "sft": [*device, *MIXTURE.split(), *later, *SFT.split()],
         }.items():
             nanochat(*pipeline.command(name, *stage, *flags))
 

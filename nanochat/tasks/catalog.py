@@ -18,6 +18,7 @@ from nanochat.runtime.console import UserError, first_line, require, say
 from nanochat.runtime.files import file_sha256, fingerprint
 from nanochat.tasks import generated
 from nanochat.tasks.execution import run_program
+from nanochat.tasks.identity import identity
 from nanochat.tasks.task import Problem, Task, exact_problem, exchange, said, tool_call
 from nanochat.tokenizer.chat import Conversation, Part, check_turns, parts_of
 
@@ -235,9 +236,10 @@ CATALOG = {
     "gsm8k": BuiltInTask(("train", "test"), GSM8K.load, GSM8K.problems),
     "humaneval": BuiltInTask(("test",), problems=HUMANEVAL.problems),  # all of its 164 problems are for testing
     "chat_mix": BuiltInTask(("train", "test"), chat_mix),
-    "identity": BuiltInTask(("train",), generated.identity),
+    "identity": BuiltInTask(("train",), identity),
     "arithmetic": BuiltInTask(("train", "test"), generated.arithmetic, generated.arithmetic_problems),
     "failed_sums": BuiltInTask(("train",), generated.failed_sums),
+    "worded_sums": BuiltInTask(("train",), generated.worded_sums),
     "spelling": BuiltInTask(("train", "test"), generated.spelling, generated.spelling_problems),
     "stories": BuiltInTask(("train", "test"), problems=generated.story_problems),
     "primer": BuiltInTask(("train",), generated.primer),

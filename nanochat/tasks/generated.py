@@ -1,41 +1,21 @@
 """The tasks that are made from templates and a fixed seed, so that nothing is downloaded.
 
-In turn: identity, arithmetic, spelling, stories and primer. `catalog.py` lists them.
+In turn: arithmetic, spelling, stories and primer. All teach the model to use its calculator. `catalog.py` lists them.
 """
 
 import re
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property
 from pathlib import Path
 from random import Random
 from string import ascii_lowercase
 
-from nanochat.runtime.files import fingerprint
-from nanochat.tasks.task import Problem, calculated_reply, exact_problem, exchange, said
-from nanochat.tokenizer.chat import Conversation, Part, parts_of, text_of
+from nanochat.tasks.identity import casually, small_talk
+from nanochat.tasks.marking import SPELLED
+from nanochat.tasks.task import GeneratedTask, Problem, calculated_reply, exact_problem, exchange, said
+from nanochat.tokenizer.chat import Conversation, Part
 
 NUMBER = r"-?(?:[0-9]+(?:,[0-9]+)*(?:\.[0-9]+)?|\.[0-9]+)"
-
-
-@dataclass(frozen=True)
-class GeneratedTask:
-    """Conversations made from templates and a fixed seed: few enough to keep in memory."""
-
-    generated: list[Conversation]
-
-    def conversations(self) -> Iterator[Conversation]:
-        return iter(self.generated)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(self.generated)
-
-    def last_exchanges(self) -> dict[str, list[Part]]:
-        """The questions that end a conversation, each once, with their replies."""
-        return {text_of(turns[-2]): parts_of(turns[-1]) for turns in self.generated}
 
 
 def split_of(problem: str) -> str:
@@ -51,131 +31,6 @@ def number_problem(question: str, solution: list[Part]) -> Problem:
         return Decimal(numbers[-1].replace(",", "")) if numbers else None  # 1,000 and 1000.0 are equal
 
     return Problem(question, lambda reply: float(last(reply) == last(solution)), solution)
-
-
-# Identity: conversations in which the model says what it is. Nothing in pretraining tells it that.
-#
-# Each reply must be true of every model that the pipeline makes, so none names a person, a size or a date. A
-# published model was not trained from scratch, so `as_published` gives it other words for that.
-
-IDENTITY_SIZE = 1000
-
-# Each topic is its questions and its replies, with a bar between wordings.
-GREETING = (
-    "Hi|Hi!|Hello|Hello!|Hey|Hey!|Hi there!|Hello there.|Good morning!|Good evening.|Hello, nanochat!",
-    "Hello! I am nanochat. How can I help?|Hi! I am nanochat. What would you like to ask?",
-)
-TOPICS = (
-    (
-        "Who are you?|What are you?|What is your name?|What's your name?|Tell me about yourself."
-        "|Introduce yourself.|Who am I talking to?|What should I call you?|Which model are you?",
-        "I am nanochat, a small language model trained from scratch."
-        "|My name is nanochat. I am a small language model, trained from scratch.",
-    ),
-    (
-        "Who made you?|Who trained you?|Who created you?|Who built you?|Where do you come from?"
-        "|Which company made you?|Who is your creator?",
-        "I was trained from scratch by whoever ran the nanochat pipeline."
-        "|Whoever ran the nanochat pipeline trained me, from scratch.",
-    ),
-    (
-        "How were you trained?|How do you work?|How did you learn to talk?|How were you made?",
-        "I first learned to predict the next token of text, and then I was tuned on conversations."
-        "|I was trained from scratch to predict text, then tuned on conversations.",
-    ),
-    (
-        "What can you do?|How can you help me?|What are you good at?|What can I ask you?|Can you help me?",
-        "I can chat, spell words, and do arithmetic with my calculator."
-        "|I can try simple questions, and I have a calculator for sums and for counting letters.",
-    ),
-    (
-        "Can you do math?|Do you have a calculator?|Do you have any tools?|Are you good with numbers?",
-        "I have a calculator, which I use for arithmetic and for counting letters."
-        "|I use a calculator for arithmetic. It is my only tool.",
-    ),
-    (
-        "Are you always right?|Can I trust you?|Do you make mistakes?|Can you be wrong?|What are your limits?"
-        "|How reliable are you?",
-        "I am a small model and I can be wrong, so check anything that matters."
-        "|I can be wrong, even when I sound sure. Please check what matters.",
-    ),
-    (
-        "Are you human?|Are you a real person?|Are you ChatGPT?|Are you GPT-4?|Are you alive?",
-        "No, I am nanochat, a small language model trained from scratch.",
-    ),
-    (
-        "Are you an AI?|Are you a bot?|Are you a language model?|Are you nanochat?",
-        "Yes, I am nanochat, a small language model.",
-    ),
-    (
-        "How big are you?|How many parameters do you have?|How old are you?|When were you trained?",
-        "I do not know. Whoever trained me could tell you.",
-    ),
-    (
-        "Can you browse the web?|What is the weather today?|What time is it?|What is in the news today?",
-        "I cannot look things up. My only tool is a calculator.",
-    ),
-    ("How are you?|How are you today?|How is it going?", "I am ready to help. What would you like to ask?"),
-)
-CLOSINGS = (
-    ("Thanks!|Thank you.|Thanks a lot.|Great, thanks.", "You are welcome!"),
-    ("Bye!|Goodbye.|See you later.|Good night!", "Goodbye!"),
-)
-
-IF_PUBLISHED = {
-    "I am nanochat, a small language model trained from scratch.": "I am nanochat, a small language model.",
-    "My name is nanochat. I am a small language model, trained from scratch.": "My name is nanochat.",
-    "No, I am nanochat, a small language model trained from scratch.": "No, I am nanochat, a small language model.",
-    "I was trained from scratch by whoever ran the nanochat pipeline.": (
-        "I began as a published model, and was tuned by whoever ran the nanochat pipeline."
-    ),
-    "Whoever ran the nanochat pipeline trained me, from scratch.": (
-        "Whoever ran the nanochat pipeline tuned me, from a published model."
-    ),
-    "I was trained from scratch to predict text, then tuned on conversations.": (
-        "I was trained to predict text, then tuned on conversations."
-    ),
-}
-
-
-def identity(split: str, task_data: Path | None) -> GeneratedTask:
-    random = Random("identity")
-    return GeneratedTask([_about_itself(random) for _ in range(IDENTITY_SIZE)])
-
-
-def small_talk(random: Random) -> Conversation:
-    """One exchange. Other tasks open some conversations with it, as people do."""
-    return _on(GREETING if random.random() < 0.2 else random.choice(TOPICS), random)
-
-
-def as_published(conversations: Iterator[Conversation]) -> Iterator[Conversation]:
-    """For any task, since others open with small talk too."""
-    for conversation in conversations:
-        yield [
-            {**turn, "content": IF_PUBLISHED.get(text, text)} if isinstance(text := turn["content"], str) else turn
-            for turn in conversation
-        ]
-
-
-def casually(question: str, random: Random) -> str:
-    """People often type without capitals or a question mark, and to a tokenizer that is different text."""
-    if random.random() < 0.15:
-        question = question.lower()
-    return question.rstrip("?.!") if random.random() < 0.15 else question
-
-
-def _about_itself(random: Random) -> Conversation:
-    turns = small_talk(random)
-    if random.random() < 0.3:
-        turns += _on(random.choice(TOPICS), random)
-    if random.random() < 0.1:
-        turns += _on(random.choice(CLOSINGS), random)
-    return turns
-
-
-def _on(topic: tuple[str, str], random: Random) -> Conversation:
-    question, reply = (random.choice(wordings.split("|")) for wordings in topic)
-    return exchange(casually(question, random), reply)
 
 
 # Arithmetic: sums, which teach the model to reach for the calculator.
@@ -219,12 +74,13 @@ SENTENCES = {
     "/": ("Divide {a} by {b}.", "Split {a} into {b} equal parts. How big is each?"),
 }
 SUM_LEAD_INS = ("The answer is", "The result is", "That is", "It is")
-FAILED_SUMS, APOLOGY = 500, "My calculator cannot work that out."
+WORDED_SUMS, FAILED_SUMS, APOLOGY = 3000, 500, "My calculator cannot work that out."
 
 
 def arithmetic(split: str, task_data: Path | None) -> GeneratedTask:
     random = Random(f"arithmetic/{split}")
-    return GeneratedTask([_sums(random, split) for _ in range(ARITHMETIC_SIZES[split])])
+    size = ARITHMETIC_SIZES[split]
+    return GeneratedTask([_earlier_turns(random, split) + one_sum(random, split) for _ in range(size)])
 
 
 def arithmetic_problems(split: str, task_data: Path | None) -> list[Problem]:
@@ -232,13 +88,13 @@ def arithmetic_problems(split: str, task_data: Path | None) -> list[Problem]:
     return [number_problem(question, reply) for question, reply in exchanges.items()]
 
 
-def _sums(random: Random, split: str) -> Conversation:
+def _earlier_turns(random: Random, split: str) -> Conversation:
     """A model that has only seen first turns falls apart on its second, so some conversations go on."""
     earlier = random.choices((0, 1, 2), weights=(75, 18, 7))[0]
     turns: Conversation = []
     for _ in range(earlier):
         turns += small_talk(random) if random.random() < 0.25 else one_sum(random, split)
-    return turns + one_sum(random, split)
+    return turns
 
 
 def one_sum(random: Random, split: str) -> Conversation:
@@ -259,6 +115,19 @@ def failed_sums(split: str, task_data: Path | None) -> GeneratedTask:
         exchanges = [exchange(_ask(a, "/", "0", random), reply), one_sum(random, split)]  # before or after it
         random.shuffle(exchanges)
         conversations.append(exchanges[0] + exchanges[1])
+    return GeneratedTask(conversations)
+
+
+def worded_sums(split: str, task_data: Path | None) -> GeneratedTask:
+    """People write small numbers as words: "What is two plus two?" Those cannot be copied, and have to be learned."""
+    random, conversations = Random("worded_sums"), list[Conversation]()
+    while len(conversations) < WORDED_SUMS:
+        a, b = (random.randrange(below) for below in random.choices((13, 21, 100), weights=(5, 2, 3), k=2))
+        sign = random.choice("+-*/")
+        if split_of(call := f"{a}{sign}{b}") == split and (sign, b) != ("/", 0):
+            question = _ask(SPELLED[a], sign, SPELLED[b], random)
+            reply = calculated_reply(call, random.choice(SUM_LEAD_INS))
+            conversations.append(_earlier_turns(random, split) + exchange(question, reply))
     return GeneratedTask(conversations)
 
 

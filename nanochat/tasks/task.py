@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
+from nanochat.runtime.files import fingerprint
 from nanochat.tasks.calculator import calculate
-from nanochat.tokenizer.chat import Conversation, Part
+from nanochat.tokenizer.chat import Conversation, Part, parts_of, text_of
 
 
 class Task(Protocol):
@@ -15,6 +17,24 @@ class Task(Protocol):
     @property
     def fingerprint(self) -> str:
         """A short name for the contents, wherever their files lie."""
+
+
+@dataclass(frozen=True)
+class GeneratedTask:
+    """Conversations made from templates and a fixed seed: few enough to keep in memory."""
+
+    generated: list[Conversation]
+
+    def conversations(self) -> Iterator[Conversation]:
+        return iter(self.generated)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.generated)
+
+    def last_exchanges(self) -> dict[str, list[Part]]:
+        """The questions that end a conversation, each once, with their replies."""
+        return {text_of(turns[-2]): parts_of(turns[-1]) for turns in self.generated}
 
 
 @dataclass(frozen=True)

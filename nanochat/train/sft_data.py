@@ -29,7 +29,7 @@ from nanochat.run.sizes import Sizes, sft_sizes
 from nanochat.runtime.console import UserError, require, say
 from nanochat.runtime.files import file_sha256, fingerprint, remove, write_text
 from nanochat.tasks.catalog import TASKS, open_task
-from nanochat.tasks.generated import as_published
+from nanochat.tasks.identity import as_published
 from nanochat.tokenizer.bpe import Tokenizer
 from nanochat.tokenizer.chat import Conversation, render
 from nanochat.tokenizer.template import refuse_applied

@@ -229,6 +229,7 @@ def test_the_quickstart_keeps_the_recipe_that_a_release_began_with(tmp_path, mon
     monkeypatch.setattr(quickstart, "run_verb", commands.__setitem__)
     quickstart.run_quickstart(quickstart.QuickstartSettings(dir=tmp_path / "out", overwrite=overwrite))
     assert ("--tuned" in commands["pretrain"]) == ("failed_sums" in commands["sft"]) == overwrite
+    assert ("worded_sums" in commands["sft"]) == overwrite
 
 
 def test_a_model_continues_on_new_text_with_its_own_tokenizer(trained_workspace, tmp_path):

@@ -96,6 +96,13 @@ def test_the_model_apologizes_for_just_the_calls_that_the_calculator_refuses():
     assert sum("cannot" in call[2] for call in found) == len(found) / 2
 
 
+def test_a_sum_in_words_is_called_in_digits():
+    found = {question: call for question, call, *_ in calls("worded_sums")}
+    assert found["What is two plus two?"] == "2+2" and found["What is seven minus three?"] == "7-3"
+    assert any(re.search(r"forty-two\b", question) and "42" in call for question, call in found.items())
+    assert not {*found.values()} & {call[1] for call in calls("arithmetic/test")}
+
+
 def test_identity_claims_no_figures():
     replies = " ".join(reply["content"] for _, reply in exchanges("identity"))
     assert all(claim in replies for claim in ("nanochat", "from scratch", "can be wrong", "calculator"))
