@@ -34,7 +34,8 @@ def is_right(reply: str, answer: str, question: str = "") -> bool:
     if _plain(_final(reply)) == _plain(_final(answer)):
         return True
     expected = _heart(_final(HEADING.sub("", answer)), question)
-    if quantity := QUANTITY.fullmatch(_in_digits(expected.casefold())):
+    is_code = re.fullmatch(r"0\d\d+", expected)  # the postcode 02134 is not 2134
+    if not is_code and (quantity := QUANTITY.fullmatch(_in_digits(expected.casefold()))):
         return _gives_number(HEADING.sub("", reply), quantity, question)
     if expected.casefold() in VERDICTS or re.fullmatch("[A-Z]", expected):
         return _chooses(_final(reply), expected, question)
@@ -158,7 +159,7 @@ FILLERS = set(
     in on at by to for from with as so but then well sure okay ok oh yes course certainly clearly definitely obviously
     probably usually likely most very indeed actually think believe say let let's see good great question answer final
     correct right hope helps thanks due mount lake river city mr mrs dr sir overall based sentiment label
-    category""".split()  # noqa: SIM905
+    category hello hi hey typically generally commonly mainly should go goes belongs""".split()  # noqa: SIM905
 )
 PLAIN_WORDS = COPULAS | ARTICLES | FILLERS
 WORD = re.compile(r"\w+(?:['-]\w+)*|[,:/&|+^=<>\\\0]")
@@ -216,6 +217,8 @@ def _gives_text(reply: str, answer: str, question: str) -> bool:
     shape, later = shapes[guess], claims[claims.index(guess) + 1 :]
     if "who" in _words(question):
         shape = re.sub("N{1,2}A", "A", shape)  # first names
+    if answer[0].islower() and topic & set(_words(guess)[:1]):
+        shape = re.sub(r"^\.N(?=\.?A)", "..", shape)  # a verb of its own: "Bees produce honey"
     is_subject = re.match("[AN]v", shape) and _shared(topic, guess.partition(" is the ")[2])  # "X is the capital"
     place = (not is_subject and re.search(r"(?<=v)\.?[AN]", shape)) or re.search("[AN]", shape)
     is_listed = re.search(r"N,*A|A,*N+(,|$)|AN|A,*n+(,|$)|(^|[,v])n+,+A", shape)
@@ -233,6 +236,7 @@ LETTER = re.compile(r"(?<![\w'-])(?![AI] (?!or |and |is )[a-z])[A-Z](?![\w'+#-])
 
 
 def _chooses(reply: str, answer: str, question: str) -> bool:
+    reply = re.sub(r"^\s*\(?[a-z](?=\)|\. )", lambda letter: letter[0].upper(), reply)
     claims = _claims(re.sub(r"(?i)^\W*(yes|no) (?!one|idea)", r"\1, ", reply))
     claims = [claim for claim in claims if "answer" in _words(claim)] or claims
     if not claims or DOUBT.search(claims[0]):
@@ -268,22 +272,25 @@ SMALL = """zero one two three four five six seven eight nine ten eleven twelve t
 seventeen eighteen nineteen""".split()  # noqa: SIM905
 TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 SPELLED = [*SMALL, *(f"{tens}-{ones}".removesuffix("-zero") for tens in TENS for ones in SMALL[:10])]  # 0 to 99
+# Not the one in "one of them" or "the largest one"
+SPELLED_NUMBER = re.compile(rf"(?<![\w-])(?!one of )(?:{'|'.join(SPELLED)})(?<!est one)(?![\w-])")
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}
 STATED = re.compile(r"(?i).*answer(?: is:?|:)\s*(?=[-−$]*[\d.,/]+(?![\d.,/]| ?(?:[-+*×x=^]|times|plus|minus)))", re.S)
 # A piece of LaTeX, or else a word
 TERM = re.compile(r"\$\$[^$]+\$\$|\$(?! )[^$\n]+(?<! )\$(?!\d)|\\\(.+?\\\)|\\\[[^]]+\\\]|(?:[-−]\$)?[^\s$]+")
 
 
-def _in_digits(text: str) -> str:
-    if not re.search(r"\d", text):
-        text = re.sub(
-            r"[\w-]+", lambda word: str(SPELLED.index(word[0])) if word[0] in SPELLED else word[0], text.lower()
-        )
+def _in_digits(text: str, question: str = "") -> str:
+    """Words count as numbers only where no digits say anything new."""
+    if set(re.findall(r"\d+", text)) <= set(re.findall(r"\d+", question)):
+        text = SPELLED_NUMBER.sub(lambda word: str(SPELLED.index(word[0])), text.lower())
+        text = re.sub(r"\b(\d) hundred (?:and )?(\d\d?)\b", lambda parts: f"{parts[1]}{parts[2]:0>2}", text)
+    text = re.sub(r"(?i)(?:^|(?<=\bis ))(?:minus|negative) (?=\d)", "-", text)
     return re.sub(rf"(?<=\d) ({'|'.join(SCALES)})\b", lambda scale: f"e{SCALES[scale[1]]}", text)
 
 
 def _gives_number(reply: str, wanted: re.Match[str], question: str) -> bool:
-    text, is_marked = _in_digits(POWER_UNIT.sub(" ", _final(reply))), "####" in reply
+    text, is_marked = _in_digits(POWER_UNIT.sub(" ", _final(reply)), _in_digits(question)), "####" in reply
     if not is_marked and (stated := STATED.match(text)):
         text, is_marked = text[stated.end() :], True
     if re.search(r"(?i)(what|which) year|^when (did|was)", question) and re.fullmatch(r"\d{4}", wanted[0]):

@@ -86,7 +86,8 @@ TABLE = [
         CAPITAL,
         "Paris",
         "Paris, France|Paris is France's capital.|France is in Europe. The capital of France is Paris."
-        "|What is the capital of France? It is Paris.|The French capital is Paris.",
+        "|What is the capital of France? It is Paris.|The French capital is Paris."
+        "|Hello! The capital of France is Paris. How can I help?",
         "Paris. Also Lyon.|Paris, Texas|Paris is lovely. The capital of France is Lyon."
         "|Paris, however, is not the capital.",
     ),
@@ -133,9 +134,9 @@ TABLE = [
         ask("Which planet is the largest?", ["Mars", "Jupiter", "Venus"]),
         "B",
         "b|(B)|B) Jupiter|B. Jupiter|Jupiter (B)|The answer is B.|**B**|I think B.|B, not A.|A good guess is B."
-        "|A is wrong. B is right.|Jupiter|The largest is Jupiter.",
+        "|A is wrong. B is right.|Jupiter|The largest is Jupiter.|b)|b. Jupiter",
         "A|A or B|A, B, C|B and C|A B C|Not B|B is incorrect.|The answer is A, not B.|Because|Mars|Mars or Jupiter"
-        "|A) Mars\nB) Jupiter\nC) Venus|Maybe B|Jupiter (A)",
+        "|A) Mars\nB) Jupiter\nC) Venus|Maybe B|Jupiter (A)|a) Mars\nB) Jupiter",
     ),
     (
         "What is 6 times 7?",
@@ -147,6 +148,13 @@ TABLE = [
         "|#### 42 or 43|The answer is 42 or 43.|Is it 42?|420|4.2|42 million|41 pens or 42 pens|It could be 42."
         r"|\boxed{41} or \boxed{42}|\boxed{41, 42}|The answer is 41. 42 is too large.|-42",
     ),
+    ("What is 2 plus 2?", "4", "2 plus 2 is four.|Four. That is one of the easiest.", "2 plus 2 is five.|Minus four"),
+    ("What is 12 times 12?", "144", "One hundred and forty-four", "Forty-four|One hundred and four"),
+    ("What is 11 times 4?", "44", "Forty-four", "One hundred forty-four"),
+    ("What is 3 less 8?", "-5", "Minus 5|It is negative five.", "Ten minus five"),
+    ("How many oceans are there?", "5", "Five. The largest one is the Pacific.", "One"),
+    ("Which postcode?", "02134", "The postcode is 02134.", "2134"),
+    ("What do bees make?", "honey", "Bees produce honey.|Bees typically make honey.", "Bees make wax honey|Wax honey"),
     ("What is 84 divided by 2?", "42", "84/2 = 42", "84/2"),
     ("How many legs has a spider?", "8", "Eight.|A spider has eight legs.", "Six or eight|Eighteen|Twenty-eight"),
     ("How many legs has a spider?", "8 legs", "8|It has eight legs.", "6 legs"),
