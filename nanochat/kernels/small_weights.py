@@ -132,13 +132,19 @@ class CodedMatrix(nn.Module):
         super().__init__()
         self.shape = weight.shape
         levels = torch.tensor(NF4 if kind == "nf4" else range(-127, 128), dtype=dtype, device=weight.device)
-        blocks = F.pad(weight.flatten().float(), (0, -weight.numel() % BLOCK)).view(-1, BLOCK)
-        scales = (blocks.abs().amax(dim=1, keepdim=True) / levels[-1]).clamp(min=1e-30).to(dtype)
         midpoints = (levels[:-1].float() + levels[1:]) / 2
-        codes = torch.bucketize(blocks / scales, midpoints, out_int32=True).flatten()
+        # Filled band by band: between the kept arrays, large temporary ones would leave holes that a CPU's heap keeps.
+        codes = weight.new_empty(-(-weight.numel() // BLOCK), BLOCK // 2 if kind == "nf4" else BLOCK, dtype=torch.uint8)
+        scales = weight.new_empty(len(codes), 1, dtype=dtype)
+        for rows in bands(codes, 2**14):
+            band = weight.flatten()[rows.start * BLOCK : rows.stop * BLOCK].float()
+            blocks = F.pad(band, (0, -len(band) % BLOCK)).view(-1, BLOCK)
+            scales[rows] = (blocks.abs().amax(dim=1, keepdim=True) / levels[-1]).clamp(min=1e-30)
+            found = torch.bucketize(blocks / scales[rows], midpoints, out_int32=True)
+            codes[rows] = 16 * found[:, 0::2] + found[:, 1::2] if kind == "nf4" else found
         if kind == "nf4":  # a byte stands for a pair of levels
-            codes, levels = 16 * codes[0::2] + codes[1::2], torch.cartesian_prod(levels, levels)
-        for name, tensor in {"codes": codes.byte(), "levels": levels, "scales": scales}.items():
+            levels = torch.cartesian_prod(levels, levels)
+        for name, tensor in {"codes": codes.flatten(), "levels": levels, "scales": scales}.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def product(self, x: Tensor) -> Tensor:
