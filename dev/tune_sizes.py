@@ -1,15 +1,16 @@
 """Fine-tune one model many times on small tasks, to tune the rule in `nanochat/run/sizes.py`.
 
-    python dev/tune_sizes.py MODEL TASK_DATA orders:150:lora:4:3:2 subjects:500:full:8:2:1
+    python dev/tune_sizes.py MODEL DATA orders:150:lora:4:3:2 subjects:500:full:8:2:1
 
 A trial is TASK:EXAMPLES:lora|full:EXAMPLES_A_STEP:PASSES:RATE, where RATE multiplies the usual learning rates. With
-`dpo-` before lora or full, it prefers each answer to another example's. It prints a line of JSON, with the loss on 64
+`dpo-` before lora or full, it prefers each answer to another example's. It prints a line of JSON, with the loss on 256
 unseen examples and the share of them whose every token is the model's first choice, and the loss on a page of
 other text. No passes give the figures from before training.
 
 The model, optimizer, packing and schedule are `sft`'s. To save time, nothing is stored or replayed, a template's
 system message gives way to a word, and the head skips the tokens that are not learned.
-`orders` and `dates` are generated; `subjects` asks which of MMLU's subjects a question is from.
+`orders` and `dates` are generated. `subjects` asks which of MMLU's subjects a question is from, and `facts` is
+BIG-bench's questions from Wikidata. DATA holds a folder for `--task-data`, named tasks, and CORE's eval_bundle.
 """
 
 import calendar
@@ -48,7 +49,7 @@ from nanochat.train.hyperparams import POLICY_LRS, FinetuneSchedule, LearningRat
 from nanochat.train.loop import Loss, StepBatch, train
 
 Example = tuple[str, str]  # a question and its answer
-UNSEEN = 64
+UNSEEN = 256
 WORLD = World(torch.device("cpu"))
 COUNTS = {"a pair of": 2, "three": 3, "four": 4, "five": 5, "half a dozen": 6, "eight": 8, "ten": 10, "a dozen": 12}
 ITEMS = "lamp mug chair towel pen bowl rug vase plate candle pillow basket mirror clock spoon jar hat sock kite drum"
@@ -71,15 +72,19 @@ def date(random: Random, unseen: bool) -> Example:
     return random.choice(forms), f"{year}-{month:02}-{day:02}"
 
 
-def examples(task: str, count: int, task_data: Path) -> tuple[list[Example], list[Example]]:
+def examples(task: str, count: int, data: Path) -> tuple[list[Example], list[Example]]:
     """Those to learn, and the unseen ones."""
     random = Random(task)
     if make := {"orders": order, "dates": date}.get(task):
         unseen = [make(random, True) for _ in range(UNSEEN)]
         return [make(random, False) for _ in range(count)], unseen
-    rows = pq.read_table(task_data / "cais/mmlu/all/test-00000-of-00001.parquet").to_pylist()
-    pairs = {row["question"]: row["subject"].replace("_", " ") for row in rows}
-    short = sorted(pairs.items(), key=lambda pair: len(pair[0] + pair[1]))[:5100]
+    if task == "facts":
+        lines = (data / "eval_bundle/eval_data/world_knowledge/bigbench_qa_wikidata.jsonl").read_bytes().splitlines()
+        pairs = {row["context"]: row["continuation"] for row in map(json.loads, lines)}
+    else:
+        rows = pq.read_table(data / "tasks/cais/mmlu/all/test-00000-of-00001.parquet").to_pylist()
+        pairs = {row["question"]: row["subject"].replace("_", " ") for row in rows}
+    short = sorted(pairs.items(), key=lambda pair: len(pair[0] + pair[1]))[: 5000 + UNSEEN]
     random.shuffle(short)
     return short[UNSEEN : UNSEEN + count], short[:UNSEEN]
 
@@ -99,11 +104,11 @@ def summed_loss(model: Transformer, batch: Batch, world: World) -> Tensor:
     return F.cross_entropy(*learned_logits(model, batch), reduction="sum")
 
 
-def trial(start: ModelFolder, task_data: Path, spec: str) -> dict[str, Any]:
+def trial(start: ModelFolder, data: Path, spec: str) -> dict[str, Any]:
     task, size, kind, *sizes = spec.split(":")
     count, per_step, passes, rate = int(size), int(sizes[0]), float(sizes[1]), float(sizes[2])
     began = time.process_time()
-    seen, unseen = examples(task, count, task_data)
+    seen, unseen = examples(task, count, data)
     is_dpo, dtype = kind.startswith("dpo"), torch.bfloat16 if start.config.width >= 256 else torch.float32
 
     def row(question: str, answer: str) -> Any:

@@ -1,7 +1,7 @@
 """How large a fine-tuning run is, when its flags do not say.
 
 A model's own batch holds thousands of short examples, so a small file would give a single update. Small data gets rows
-just long enough, a few examples a step, and several passes. The rule is a fit, not a law: see docs/benchmarks.md.
+just long enough, a few examples a step, and several passes. The rule is a fit, not a law: see dev/ABLATIONS.md.
 
 It looks at the examples and the model, and never at the machine. A run stores what was chosen, and keeps to that.
 """
@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # `inspect` opens sources without torch
     from nanochat.checkpoint import ModelFolder
 
 MOST_EXAMPLES = 100_000  # more than these, as in the speedrun, fill the model's own batches
+MANY_EXAMPLES = 500
 FEWEST_STEPS, MOST_PASSES = 100, 6
 SHORTEST_ROW = 64  # leaves room for a replayed reply
 
@@ -38,6 +39,7 @@ class Tuned(NamedTuple):
 
 
 OURS, PUBLISHED = Tuned(128, full=1, lora=6), Tuned(576, full=1, lora=2.5)  # the quickstart's, and SmolLM2-135M
+FOR_MANY = PUBLISHED._replace(lora=1)  # from many examples it learns about as much, and forgets far less
 FOR_DPO, DPO_STEPS = Tuned(576, full=3, lora=1.5), 50  # SmolLM2-135M-Instruct, in a run of so many steps
 
 
@@ -104,12 +106,14 @@ def sft_sizes(
     rows_a_step = max(1, round(examples_a_step(examples) * rows / len(lengths)))
     has_length = settings.num_iterations or any(re.search(r":[\d.]+$", entry) for entry in settings.data)
     passes = 1 if has_length else passes_for(rows / rows_a_step)
-    if start.config.origin and not settings.lora_rank:
-        rows_a_step *= 2  # Muon's update of all the weights takes far longer than so few rows do
+    tuned, has_many = OURS, examples > MANY_EXAMPLES and not settings.num_iterations
+    if start.config.origin:
+        tuned = FOR_MANY if has_many else PUBLISHED
+        if has_many or not settings.lora_rank:
+            rows_a_step *= 2  # it saves time, above all where Muon updates all the weights
     can_spare = settings.val is None and len(set(prompts)) * DEFAULT_SHARE >= 1
     val = min(DEFAULT_SHARE, DEFAULT_MOST / len(prompts)) if can_spare else 0.0
-    rate = rate_for(settings, start.config, PUBLISHED if start.config.origin else OURS)
-    sizes = Sizes(context, rows_a_step * context, passes, rate, val, is_small=True)
+    sizes = Sizes(context, rows_a_step * context, passes, rate_for(settings, start.config, tuned), val, is_small=True)
     announce(sizes, math.ceil(examples), f"rows of {context:,} tokens, {rows_a_step:,} to a step", not has_length)
     if val:
         say(f"{val:.0%} of the prompts are held out, for a score. To train on all of them, give --val 0.")

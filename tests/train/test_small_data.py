@@ -110,6 +110,8 @@ def test_the_batch_follows_the_part_that_is_learned_and_a_wider_model_gets_lower
     whole, part = chosen(""), chosen(":0.1", lora_rank=16)
     assert whole.batch / part.batch == pytest.approx(2 * 10 / 4, abs=0.5)  # twice as large without LoRA
     assert (whole.passes, part.passes) == (2, 1)
+    many, short = chosen("", lora_rank=16), chosen("", lora_rank=16, num_iterations=20)
+    assert many.batch == 2 * short.batch and many.rate < short.rate == part.rate
     wide = replace(start.config, width=2304)
     assert part.rate > whole.rate == 4 * sizes.rate_for(SFTSettings(model=chat_model), wide, sizes.PUBLISHED)
 
