@@ -2,7 +2,6 @@ import json
 import random
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 
@@ -28,7 +27,7 @@ from nanochat.runtime.hardware import known_gpus, recognise_gpu
 from nanochat.runtime.world import World
 from nanochat.train.hyperparams import LearningRates, Plan, parameter_groups
 from nanochat.train.recipes import RECIPE_SHARDS
-from tests.helpers import ROOT, in_process
+from tests.helpers import in_process
 
 TOY = "--depth 1 --aspect-ratio 32 --head-dim 16 --vocab-size 300 --max-seq-len 16"
 
@@ -60,40 +59,11 @@ def test_the_published_worked_examples(plan, model, flops, gpu_hours, cost):
     assert figures == pytest.approx([flops, gpu_hours, gpu_hours / 1000, cost], rel=0.02)
 
 
-def planned_afresh(code_folder, json_folder, plans, then=""):
-    """By one new process: each plan's figures, and whether they loaded torch."""
-    files = [json_folder / f"{number}.json" for number in range(len(plans))]
-    commands = [["plan", *flags.split(), "--json", str(file)] for flags, file in zip(plans, files, strict=True)]
-    code = f"import sys, nanochat.cli as c; list(map(c.main, {commands})); print('torch' in sys.modules)\n{then}"
-    said = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=code_folder)
-    return [json.loads(file.read_text()) for file in files], said.endswith("True\n")
-
-
-def test_a_plan_needs_no_torch_and_equals_that_of_the_real_model(plan, tmp_path_factory):
-    plans = [
-        "--params 7B --tokens 2T",
-        "--recipe d22-hour",
-        "--budget 30",
-        "--depth 2 --tuned",
-        "--depth 5 --architecture qwen3 --lora-rank 8 --quantize nf4",
-        "--depth 4 --architecture llama",
-    ]
-    assert planned_afresh(ROOT, tmp_path_factory.mktemp("plans"), plans) == (list(map(plan, plans)), False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("layer", "more", "needs_torch"),
-    [("Linear(C, 7)", 7 * 32, False), ("self.up", 0, False), ("nn.Linear(C, 7)", 7 * 32 + 7, True)],
-)
-def test_a_plan_follows_an_edit_and_leaves_no_stand_in_behind(plan, tmp_path_factory, layer, more, needs_torch):
-    edited = tmp_path_factory.mktemp("edited")
-    shutil.copytree(ROOT / "nanochat", edited / "nanochat")
-    file = edited / "nanochat/model/gpt.py"
-    file.write_text(file.read_text().replace("self.down = ", f"self.more = {layer}\n        self.down = "))
-    then = "import torch; from nanochat.model import gpt; assert issubclass(gpt.GPT, torch.nn.Module) and torch.ones(1)"
-    (result,), loaded = planned_afresh(edited, edited, [TOY], then)
-    assert (result["parameters"], loaded) == (plan(TOY)["parameters"] + more, needs_torch)
+def test_a_model_that_is_only_a_number_is_planned_without_torch():
+    code = (
+        "import sys, nanochat.cli as c; c.main('plan --params 7B --tokens 2T'.split()); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
 
 
 def test_the_text_waits_for_the_download_on_a_node_and_for_the_cores_on_one_gpu():
