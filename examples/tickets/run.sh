@@ -15,7 +15,7 @@ score "$start" before
 
 # SFT shows what a reply looks like. It takes only 4% of the tickets, so that RL has something left to teach.
 nanochat sft --model "$start" --data "$out/train.csv:0.04" --val 0.1 \
-  --num-iterations 16 --total-batch-size 512 --eval-every 8 --task-only --no-compile
+  --num-iterations 8 --total-batch-size 512 --eval-every 4 --task-only --no-compile
 score "$out/sft/model" after_sft
 
 # RL is told only what each of the model's own replies earned.
